@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench.race` times this engine beside the others that run GPT-2."""
