@@ -1,0 +1,106 @@
+// A row of activations on its way into a product: LayerNorm, rotation and quantisation in one pass.
+#pragma once
+
+#include "format.h"
+
+namespace gpt2 {
+namespace {
+
+// Reads a row as (x - mean) / deviation, with zeros past its width. A negative epsilon reads it as it is.
+class Standardised {
+ public:
+  Standardised(const float* x, int width, float epsilon) : x_(x), width_(width) {
+    if (epsilon < 0) return;
+    Floats sum{}, squares{};
+    for (int k = 0; k < width; k += kLanes) sum += (*this)[k];
+    mean_ = total(sum) / width;
+    for (int k = 0; k < width; k += kLanes) squares = fma((*this)[k], (*this)[k], squares);
+    factor_ = 1 / __builtin_sqrtf(total(squares) / width + epsilon);
+  }
+  Floats operator[](int k) const {
+    Floats v = (load(x_ + k) - mean_) * factor_;
+    return k + kLanes <= width_ ? v : lane_numbers() + k < width_ ? v : Floats{};
+  }
+
+ private:
+  const float* x_;
+  int width_;
+  float mean_ = 0, factor_ = 1;
+};
+
+void standardise(const float* x, int width, float epsilon, float* out) {
+  Standardised row(x, width, epsilon);
+  for (int k = 0; k < width; k += kLanes) store(out + k, row[k]);
+}
+
+// The unnormalised Hadamard transform of the lanes of one vector.
+template <int Distance = 1>
+inline Floats rotate_lanes(Floats v) {
+  if constexpr (Distance == kLanes) {
+    return v;
+  } else {
+    Floats sign = (lane_numbers() & Distance) != 0 ? splat(-1.f) : splat(1.f);
+    return rotate_lanes<Distance * 2>(fma(v, sign, exchange<Distance>(v, Lanes{})));
+  }
+}
+
+// One depth block of `Count` vectors, into entry `at` of the operand.
+template <class T, int Count>
+inline void prepare_block(const Dense& dense, const Standardised& row, int first, const Operand& operand,
+                          size_t at) {
+  using Input = typename T::Input;
+  Input* out = (Input*)operand.values + at * kDepthBlock;
+  Floats v[Count];
+  UNROLLED for (int i = 0; i < Count; ++i) {
+    int k = first + i * kLanes;
+    v[i] = fma(row[k], load(dense.gain + k), load(dense.shift + k));
+    if constexpr (T::rotated) v[i] = rotate_lanes(v[i]);
+    if constexpr (!T::integer) store(out + i * kLanes, v[i]);
+  }
+  if constexpr (T::integer) {
+    Floats peak{}, squares{};
+    UNROLLED for (int i = 0; i < Count; ++i) {
+      if (T::rotated && i % (kRotation / kLanes) == 0) butterflies<kRotation / kLanes>(v + i);
+      peak = max(peak, abs(v[i])), squares = fma(v[i], v[i], squares);
+    }
+    using InputTraits = Traits<T::rotated ? Format::i8 : Format::i16>;
+    float energy = total(squares);
+    Floats scale = InputTraits::step(splat(largest(peak)), splat(energy)), inverse = 1.f / scale;
+    Ints sum{};
+    UNROLLED for (int i = 0; i < Count; ++i) {
+      typedef Input Narrow __attribute__((vector_size(kLanes * sizeof(Input))));
+      Ints level = nearest(v[i] * inverse);
+      store_as(out + i * kLanes, __builtin_convertvector(level, Narrow));
+      sum += level;
+    }
+    operand.scales[at] = energy == energy ? scale[0] : energy;  // a NaN must reach the output
+    operand.sums[at] = total(sum);
+  }
+}
+
+void prepare(const Dense& dense, const float* x, const Operand& operand, int row_number) {
+  const int depth = round_up(dense.matrix.depth, kPad);
+  const Standardised row(x, dense.matrix.depth, dense.epsilon);
+  with_format(dense.matrix.format, [&](auto t) {
+    size_t at = row_number;
+    int first = 0;
+    for (; first + kDepthBlock <= depth; first += kDepthBlock, at += operand.rows)
+      prepare_block<decltype(t), kDepthBlock / kLanes>(dense, row, first, operand, at);
+    if (first < depth) prepare_block<decltype(t), kPad / kLanes>(dense, row, first, operand, at);
+  });
+
+  Floats level{};
+  if (dense.level)
+    for (int k = 0; k < depth; k += kLanes) level = fma(row[k], load(dense.level + k), level);
+  operand.levels[row_number] = total(level);
+
+  if (dense.moments)
+    for (int k = 0; k < depth; k += kLanes) {
+      Floats v = row[k];
+      for (int i = 0; i < kLanes; ++i)
+        dense.moments[k + i] += v[i], dense.moments[depth + k + i] += v[i] * v[i];
+    }
+}
+
+}  // namespace
+}  // namespace gpt2

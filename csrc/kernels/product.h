@@ -1,0 +1,152 @@
+// The matrix product, for every format and any number of rows.
+//
+// Each output is summed in one order, along the depth and block by block, whichever tile its row falls in.
+// That is what makes a row's result independent of the rest of the batch.
+#pragma once
+
+#include "format.h"
+
+namespace gpt2 {
+namespace {
+
+// Far enough ahead to hide the memory's latency, near enough to stay in the first-level cache.
+constexpr int kPrefetchBytes = 4096;
+
+// Walks ahead of the weights. The tiles that share a block share its prefetching too, so that the memory
+// stays busy for as long as the multipliers do.
+struct Prefetcher {
+  const char* next;
+  int pace;  // bytes per step
+  void step() {
+    __builtin_prefetch(next);
+    if constexpr (kStepBytes > 64) __builtin_prefetch(next + pace / 2);
+    next += pace;
+  }
+};
+
+// sums[Rows, kPanel] += operand[at .. at + Rows] @ block
+template <class T, int Rows>
+inline void multiply_tile(const char* block, int steps, const Operand& operand, size_t at, float* sums,
+                          Prefetcher ahead) {
+  using Sum = std::conditional_t<T::integer, Ints, Floats>;
+  const typename T::Input* x = (const typename T::Input*)operand.values + at * kDepthBlock;
+  const char* weights = block + T::scale_bytes;
+  Sum sum[Rows][kTileVectors];
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+      sum[r][v] = Sum{};
+      if constexpr (T::offset != 0) sum[r][v] = splat(-T::offset * operand.sums[at + r]);
+    }
+  }
+  do {
+    ahead.step();
+    // A word of nibbles is two words of bytes.
+    UNROLLED for (int part = 0; part < (T::format == Format::i4 ? 2 : 1); ++part) {
+      Sum w[kTileVectors];
+      UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+        w[v] = load_as<Sum>(weights + v * sizeof(Sum));
+        if constexpr (T::format == Format::i4) w[v] = (w[v] >> 4 * part) & 0x0f0f0f0f;
+      }
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        Sum input =
+            splat(load_as<std::conditional_t<T::integer, int32_t, float>>(x + r * kDepthBlock + 4 * part));
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+          if constexpr (!T::integer) {
+            sum[r][v] = fma(w[v], input, sum[r][v]);
+          } else if constexpr (T::format == Format::i16) {
+            sum[r][v] = dot_shorts(sum[r][v], w[v], input);
+          } else {
+            sum[r][v] = dot_bytes(sum[r][v], w[v], input);
+          }
+        }
+      }
+    }
+    weights += kStepBytes, x += T::per_word;
+  } while (--steps);
+
+  const float* input_scales = operand.scales + at;
+  UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+    Floats scales = T::integer ? weight_scales(block, v) : Floats{};
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      float* out = sums + r * kPanel + v * kLanes;
+      if constexpr (T::integer) {
+        store(out, fma(to_floats(sum[r][v]), scales * input_scales[r], load(out)));
+      } else {
+        store(out, sum[r][v] + load(out));
+      }
+    }
+  }
+}
+
+// sums[rows, kPanel] += operand[first_row .. first_row + rows] @ panel
+template <class T>
+inline void multiply_panel(const char* block, int depth, const Operand& operand, int first_row, int rows,
+                           float* sums) {
+  // Tiles of equal height, give or take a row: a last tile of one or two rows would wait on its own sums.
+  const int tiles = (rows + kTileRows - 1) / kTileRows, height = rows / tiles, taller = rows % tiles;
+  const int pace = (T::block_bytes * T::per_word / kDepthBlock + tiles - 1) / tiles;
+  const int lead = tiles == 1 ? kPrefetchBytes : T::block_bytes + kPrefetchBytes / 2;
+  for (size_t at = first_row; depth > 0; depth -= kDepthBlock, at += operand.rows, block += T::block_bytes) {
+    const int steps = least(depth, kDepthBlock) / T::per_word;
+    Prefetcher ahead{block + lead, pace};
+    int row = 0;
+    auto run = [&](int count, int tile_rows) {
+      with_rows(tile_rows, [&](auto fixed) __attribute__((noinline)) {
+        for (; count; --count, row += fixed, ahead.next += steps * pace)
+          multiply_tile<T, fixed>(block, steps, operand, at + row, sums + row * kPanel, ahead);
+      });
+    };
+    if (taller) run(taller, height + 1);
+    run(tiles - taller, height);
+  }
+}
+
+// 0.5 (1 + tanh u) is the logistic function of 2u.
+inline Floats gelu_tanh(Floats x) {
+  return x / (1.f + exp(x * fma(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f))));
+}
+
+// The normal tail by Abramowitz and Stegun's formula 7.1.26, good to 1e-7.
+inline Floats gelu_erf(Floats x) {
+  Floats t = 1.f / fma(abs(x), splat(0.3275911f * 0.70710678f), splat(1.f));
+  Floats p = fma(fma(splat(1.061405429f), t, splat(-1.453152027f)), t, splat(1.421413741f));
+  p = fma(fma(p, t, splat(-0.284496736f)), t, splat(0.254829592f));
+  Floats tail = 0.5f * p * t * exp(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+void product(const Dense& dense, const Operand& operand, int first_row, int rows, int panel, Finish finish,
+             Rows out) {
+  const Matrix& matrix = dense.matrix;
+  alignas(64) float sums[kMaxRows * kPanel];
+  __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
+  with_format(matrix.format, [&](auto t) {
+    multiply_panel<decltype(t)>(matrix.data + panel * matrix.panel_bytes, round_up(matrix.depth, kPad),
+                                operand, first_row, rows, sums);
+  });
+
+  auto write = [&](auto function) {
+    for (int r = 0; r < rows; ++r) {
+      UNROLLED for (int c = 0; c < kPanel; c += kLanes) {
+        float* y = out.data + r * out.stride + panel * kPanel + c;
+        Floats sum = load(sums + r * kPanel + c) + load(dense.bias + panel * kPanel + c);
+        store(y, function(sum + operand.levels[first_row + r], y));
+      }
+    }
+  };
+  switch (finish) {
+    case Finish::store:
+      return write([](Floats v, float*) { return v; });
+    case Finish::add:
+      return write([](Floats v, float* y) { return load(y) + v; });
+    case Finish::gelu_tanh:
+      return write([](Floats v, float*) { return gelu_tanh(v); });
+    case Finish::gelu_erf:
+      return write([](Floats v, float*) { return gelu_erf(v); });
+    case Finish::relu:
+      return write([](Floats v, float*) { return max(Floats{}, v); });
+  }
+}
+
+}  // namespace
+}  // namespace gpt2

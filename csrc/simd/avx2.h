@@ -1,0 +1,35 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace gpt2 {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kTileVectors = 2, kTileRows = 6;  // 12 of 16 registers accumulate
+constexpr int kByteOffset = 0;
+
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+inline Floats load(const uint16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+inline void store(uint16_t* p, Floats v) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(v, 0)); }
+
+inline Ints dot_shorts(Ints sum, Ints w, Ints x) {
+  return sum + (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+}
+// Moving the weight's sign to the input keeps each pair of products inside 16 bits.
+inline Ints dot_bytes(Ints sum, Ints w, Ints x) {
+  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
+  return dot_shorts(sum, (Ints)pairs, (Ints)_mm256_set1_epi16(1));
+}
+
+}  // namespace
+}  // namespace gpt2

@@ -1,0 +1,184 @@
+#include "step.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace gpt2 {
+namespace {
+
+constexpr int kHeadRows = 96;     // more rows read the head less often; their logits should stay in cache
+constexpr int kTilesPerTask = 4;  // query tiles in an attention task: fewer balance better, more reuse keys
+constexpr int kRowsPerTask = 2;   // a single row is prepared sooner than a second thread hears of it
+
+int deepest(Shape shape) { return padded(std::max(shape.width, shape.inner), kDepthBlock); }
+
+Rows offset(Rows rows, size_t row, int column = 0) {
+  return {rows.data + row * rows.stride + column, rows.stride};
+}
+
+}  // namespace
+
+size_t head_cache_bytes(const Kernels& kernels, int head_size, bool half) {
+  return size_t(head_size + padded(head_size, kernels.panel)) * kCacheBlock * (half ? 2 : 4);
+}
+
+Runner::Buffer::Buffer(int rows, int columns)
+    : Rows{nullptr, size_t(padded(columns, kLogitPad)) + 16}, memory(rows * stride * sizeof(float)) {
+  data = memory.as<float>();
+}
+
+Runner::Runner(const Kernels& kernels, Shape shape, int threads)
+    : kernels(kernels),
+      shape(shape),
+      pool(threads),
+      residual(kMaxRows, shape.width),
+      qkv(kMaxRows, 3 * shape.width),
+      attended(kMaxRows, shape.width),
+      expanded(kMaxRows, shape.inner),
+      logits_(kHeadRows, shape.vocab),
+      choice_scratch_(threads, kChoiceScratch * padded(shape.vocab, kLogitPad)),
+      operand_values_(size_t(kMaxRows) * deepest(shape) * sizeof(float)),
+      operand_scales_(kMaxRows * (deepest(shape) / kDepthBlock)),
+      operand_levels_(kMaxRows),
+      operand_sums_(operand_scales_.size()),
+      operand_{0, operand_values_.as<char>(), operand_scales_.data(), operand_sums_.data(),
+               operand_levels_.data()} {}
+
+void Runner::step(const Model& model, const Cache& cache, const Batch& batch, const Outputs& outputs) {
+  int rows = embed(model, batch);
+  for (size_t number = 0; number < model.layers.size(); ++number) {
+    const Layer& layer = model.layers[number];
+    // Once the last layer has its keys and values, only the wanted rows have a reader.
+    const bool last = number + 1 == model.layers.size();
+    dense(layer.qkv, residual, rows, Finish::store, qkv);
+    attention(cache, number, layer.attention_scale, batch, last);
+    if (last) rows = keep_wanted(batch);
+    dense(layer.attention_out, attended, rows, Finish::add, residual);
+    dense(layer.expand, residual, rows, model.activation, expanded);
+    dense(layer.contract, expanded, rows, Finish::add, residual);
+  }
+  answer(model, batch, rows, outputs);
+}
+
+int Runner::embed(const Model& model, const Batch& batch) {
+  int rows = 0;
+  for (int s = 0; s < batch.span_count; ++s) rows += batch.spans[s].count;
+  for (size_t row = 0, given = 0; row < size_t(rows); ++row)
+    if (batch.tokens[row] < 0)
+      std::copy_n(batch.embeddings + given++ * shape.width, shape.width, residual[row]);
+  pool.run(rows, [&](int row, int) {
+    float* x = residual[row];
+    if (batch.tokens[row] >= 0) kernels.column(model.embeddings, batch.tokens[row], x);
+    const float* position = model.positions + size_t(batch.positions[row]) * shape.width;
+    for (int i = 0; i < shape.width; ++i) x[i] += position[i];
+  });
+  return rows;
+}
+
+void Runner::dense(const Dense& dense, Rows in, int rows, Finish finish, Rows out) {
+  if (rows == 0) return;
+  operand_.rows = rows;
+  const int per_task = dense.moments ? rows : kRowsPerTask;  // moments are summed by one thread, in order
+  pool.run((rows + per_task - 1) / per_task, [&](int task, int) {
+    for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
+      kernels.prepare(dense, offset(in, row).data, operand_, row);
+  });
+  pool.run(padded(dense.matrix.columns, kernels.panel) / kernels.panel,
+           [&](int panel, int) { kernels.product(dense, operand_, 0, rows, panel, finish, out); });
+}
+
+void Runner::attention(const Cache& cache, int layer, float scale, const Batch& batch, bool wanted_only) {
+  const int size = shape.head_size(), heads = shape.heads, longest = kTilesPerTask * kernels.tile_rows;
+  const size_t head_bytes = head_cache_bytes(kernels, size, cache.half);
+  auto pages = [&](const Span& span, int head) {
+    return HeadCache{cache.data + (size_t(layer) * heads + head) * head_bytes, cache.block_bytes,
+                     batch.blocks + span.first_block, size, cache.half};
+  };
+
+  int first_rows[kMaxRows], run_count = 0;
+  QueryRun runs[kMaxRows];
+  for (int s = 0, row = 0, out_row = 0; s < batch.span_count; row += batch.spans[s++].count) {
+    const Span& span = batch.spans[s];
+    first_rows[s] = row;
+    for (int t = wanted_only ? span.count - span.wanted : 0; t < span.count; t += longest) {
+      const int count = std::min(longest, span.count - t);
+      runs[run_count++] = {&span, span.first_slot + t, count, row + t, out_row};
+      out_row += count;
+    }
+  }
+
+  pool.run(heads * batch.span_count, [&](int task, int) {
+    const int head = task / batch.span_count, s = task % batch.span_count;
+    const Span& span = batch.spans[s];
+    kernels.remember(pages(span, head), span.first_slot, span.count,
+                     offset(qkv, first_rows[s], shape.width + head * size),
+                     offset(qkv, first_rows[s], 2 * shape.width + head * size));
+  });
+  pool.run(heads * run_count, [&](int task, int) {
+    const int head = task / run_count;
+    const QueryRun& run = runs[task % run_count];
+    kernels.attend(pages(*run.span, head), run.slot, run.count, offset(qkv, run.in_row, head * size), scale,
+                   offset(attended, run.out_row, head * size));
+  });
+}
+
+int Runner::keep_wanted(const Batch& batch) {
+  int kept = 0;
+  for (int s = 0, end = 0; s < batch.span_count; ++s) {
+    end += batch.spans[s].count;
+    for (int row = end - batch.spans[s].wanted; row < end; ++row, ++kept)
+      if (row != kept) std::copy_n(residual[row], shape.width, residual[kept]);
+  }
+  return kept;
+}
+
+void Runner::answer(const Model& model, const Batch& batch, int rows, const Outputs& outputs) {
+  // Hidden states leave here, and the rows that need the head close ranks.
+  int query_of[kMaxRows], head_rows = 0;
+  float *hidden = outputs.hidden, *logits = outputs.logits, *logits_of[kMaxRows];
+  for (int row = 0; row < rows; ++row) {
+    if (batch.queries[row].want == kWantHidden) {
+      kernels.standardise(residual[row], shape.width, model.head.epsilon, attended[0]);
+      hidden = std::copy_n(attended[0], shape.width, hidden);
+      continue;
+    }
+    if (row != head_rows) std::copy_n(residual[row], shape.width, residual[head_rows]);
+    logits_of[head_rows] = logits;
+    if (batch.queries[row].want == kWantLogits) logits += shape.vocab;
+    query_of[head_rows++] = row;
+  }
+
+  for (int first = 0, count; first < head_rows; first += count) {
+    count = (head_rows - first) / ((head_rows - first + kHeadRows - 1) / kHeadRows);
+    dense(model.screen ? *model.screen : model.head, offset(residual, first), count, Finish::store, logits_);
+    pool.run(count, [&](int row, int thread) {
+      const size_t number = query_of[first + row];
+      const Query& query = batch.queries[number];
+      if (query.want == kWantLogits)
+        return (void)std::copy_n(logits_[row], shape.vocab, logits_of[first + row]);
+      const float* noise =
+          query.noise_row < 0 ? nullptr : batch.noise + size_t(query.noise_row) * shape.vocab;
+      const Choice choice{logits_[row],           shape.vocab, &query, batch.edits + query.first_edit, noise,
+                          choice_scratch_[thread]};
+      if (model.screen) {
+        const int32_t* tokens;
+        for (int i = 0, listed = kernels.shortlist(choice, &tokens), done = -1; i < listed; ++i)
+          if (const int panel = tokens[i] / kernels.panel; panel != done)
+            kernels.product(model.head, operand_, row, 1, done = panel, Finish::store, offset(logits_, row));
+      }
+      outputs.answers[number] =
+          kernels.choose(choice, outputs.alternatives + number * outputs.most_alternatives);
+    });
+  }
+}
+
+uint32_t Runner::read(const char* data, size_t bytes) {
+  constexpr size_t kPiece = 1 << 20;
+  std::atomic<uint32_t> sum{0};
+  pool.run((bytes + kPiece - 1) / kPiece, [&](size_t piece, int) {
+    sum += kernels.read(data + piece * kPiece, std::min(kPiece, bytes - piece * kPiece));
+  });
+  return sum;
+}
+
+}  // namespace gpt2

@@ -1,0 +1,111 @@
+// One step of GPT-2: a ragged batch of new tokens in, the wanted outputs out.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace gpt2 {
+
+struct Shape {
+  int width, inner, heads, vocab;
+  int head_size() const { return width / heads; }
+};
+
+struct Layer {
+  Dense qkv, attention_out, expand, contract;
+  float attention_scale;
+};
+
+struct Model {
+  Finish activation;
+  Matrix embeddings;       // [width, vocab]
+  const float* positions;  // [window, width]
+  std::vector<Layer> layers;
+  Dense head;
+  std::optional<Dense> screen;  // a rough head: with it, only a shortlist goes through the real one
+};
+
+// [block, layer, head, keys and values]
+struct Cache {
+  char* data;
+  size_t block_bytes;
+  bool half;
+};
+
+// Consecutive new tokens of one sequence. Outputs are wanted for the last `wanted` of them.
+struct Span {
+  int32_t count, first_slot, wanted;
+  int32_t first_block;  // where its block table starts in Batch::blocks
+};
+
+struct Batch {
+  const Span* spans;
+  int span_count;
+  const int32_t* blocks;
+  const int32_t* tokens;     // per token; -1 takes the next row of `embeddings`
+  const int32_t* positions;  // per token
+  const float* embeddings;   // [any, width]
+  const Query* queries;      // per wanted token
+  const Edit* edits;
+  const float* noise;  // [any, vocab]
+};
+
+// Hidden states and logits are filled in the order of the queries that want them.
+struct Outputs {
+  float* hidden;              // [any, width], standardised but without the last LayerNorm's gain and bias
+  float* logits;              // [any, vocab]
+  Answer* answers;            // per query
+  Alternative* alternatives;  // [query, most_alternatives]
+  int most_alternatives;
+};
+
+size_t head_cache_bytes(const Kernels&, int head_size, bool half);
+
+// The threads and working memory for models of one shape. It trusts its arguments: the bindings check them.
+class Runner {
+ public:
+  Runner(const Kernels& kernels, Shape shape, int threads);
+
+  void step(const Model&, const Cache&, const Batch&, const Outputs&);
+
+  // The two stages that a step is made of.
+  void dense(const Dense&, Rows in, int rows, Finish, Rows out);
+  void attention(const Cache&, int layer, float scale, const Batch&, bool wanted_only);
+
+  uint32_t read(const char* data, size_t bytes);
+
+  const Kernels& kernels;
+  const Shape shape;
+  Pool pool;
+
+  // [kMaxRows, columns], padded so that kernels may read whole vectors and rows fall in different cache sets.
+  struct Buffer : Rows {
+    Buffer(int rows, int columns);
+    Memory memory;
+    float* operator[](size_t row) const { return data + row * stride; }
+  };
+  const Buffer residual, qkv, attended, expanded;
+
+ private:
+  // Queries of one span that one task serves.
+  struct QueryRun {
+    const Span* span;
+    int slot, count, in_row, out_row;
+  };
+
+  int embed(const Model&, const Batch&);
+  int keep_wanted(const Batch&);
+  void answer(const Model&, const Batch&, int rows, const Outputs&);
+
+  const Buffer logits_, choice_scratch_;
+  const Memory operand_values_;
+  std::vector<float> operand_scales_, operand_levels_;
+  std::vector<int32_t> operand_sums_;
+  Operand operand_;
+};
+
+}  // namespace gpt2

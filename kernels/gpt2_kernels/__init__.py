@@ -1,0 +1,1 @@
+"""The kernels behind gpt2-engine. `_cpu` is the C++ extension."""
