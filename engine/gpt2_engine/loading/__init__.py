@@ -1,0 +1,1 @@
+"""From a hub name, a folder, a file or a live module to `Weights` and a tokenizer."""

@@ -1,0 +1,1 @@
+"""The one loop that runs every request: schedule, step, record."""
