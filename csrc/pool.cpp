@@ -63,12 +63,14 @@ struct alignas(128) Share {
 
   void assign(uint64_t first, uint64_t end) { bounds.store(end << 32 | first, std::memory_order_release); }
 
-  int take(bool from_front) {
+  // Half of what is left: the owner takes the front half, and any other thread the back.
+  std::pair<int, int> take(bool own) {
     for (uint64_t seen = bounds.load(std::memory_order_relaxed);;) {
       const uint32_t first = seen, end = seen >> 32;
-      if (first == end) return -1;
-      if (bounds.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t{1} << 32)))
-        return from_front ? first : end - 1;
+      if (first == end) return {0, 0};
+      const uint64_t count = (end - first + 1) / 2;
+      if (bounds.compare_exchange_weak(seen, own ? seen + count : seen - (count << 32)))
+        return own ? std::pair(first, first + uint32_t(count)) : std::pair(end - uint32_t(count), end);
     }
   }
 };
@@ -99,7 +101,11 @@ struct Pool::Crew {
     int done = 0;
     for (size_t i = 0; i < shares.size(); ++i) {
       Share& share = shares[(thread + i) % shares.size()];
-      for (int task; (task = share.take(i == 0)) >= 0; ++done) call(body, task, thread);
+      for (;;) {
+        const auto [first, end] = share.take(i == 0);
+        if (first == end) break;
+        for (int task = first; task < end; ++task, ++done) call(body, task, thread);
+      }
     }
     if (done && (unfinished -= done) == 0) finished.notify();
   }

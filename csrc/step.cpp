@@ -8,7 +8,9 @@ namespace {
 
 constexpr int kHeadRows = 96;     // more rows read the head less often; their logits should stay in cache
 constexpr int kTilesPerTask = 4;  // query tiles in an attention task: fewer balance better, more reuse keys
-constexpr int kRowsPerTask = 2;   // a single row is prepared sooner than a second thread hears of it
+constexpr int kRowsPerTask = 4;
+// Up to this many rows, each thread prepares them all for itself: cheaper than a barrier and shared lines.
+constexpr int kPrivateRows = 12;
 
 int deepest(Shape shape) { return padded(std::max(shape.width, shape.inner), kDepthBlock); }
 
@@ -27,6 +29,15 @@ Runner::Buffer::Buffer(int rows, int columns)
   data = memory.as<float>();
 }
 
+Runner::OperandBuffer::OperandBuffer(size_t most_rows, int depth)
+    : Operand{}, memory(most_rows * (depth + 2 * depth / kDepthBlock + 1) * sizeof(float)) {
+  const size_t blocks = most_rows * depth / kDepthBlock;
+  values = memory.as<char>();
+  scales = memory.as<float>() + most_rows * depth;
+  levels = scales + blocks;
+  sums = reinterpret_cast<int32_t*>(levels + most_rows);
+}
+
 Runner::Runner(const Kernels& kernels, Shape shape, int threads)
     : kernels(kernels),
       shape(shape),
@@ -37,12 +48,9 @@ Runner::Runner(const Kernels& kernels, Shape shape, int threads)
       expanded(kMaxRows, shape.inner),
       logits_(kHeadRows, shape.vocab),
       choice_scratch_(threads, kChoiceScratch * padded(shape.vocab, kLogitPad)),
-      operand_values_(size_t(kMaxRows) * deepest(shape) * sizeof(float)),
-      operand_scales_(kMaxRows * (deepest(shape) / kDepthBlock)),
-      operand_levels_(kMaxRows),
-      operand_sums_(operand_scales_.size()),
-      operand_{0, operand_values_.as<char>(), operand_scales_.data(), operand_sums_.data(),
-               operand_levels_.data()} {}
+      shared_(kMaxRows, deepest(shape)) {
+  for (int thread = 0; thread < threads; ++thread) private_.emplace_back(kPrivateRows, deepest(shape));
+}
 
 void Runner::step(const Model& model, const Cache& cache, const Batch& batch, const Outputs& outputs) {
   int rows = embed(model, batch);
@@ -77,14 +85,29 @@ int Runner::embed(const Model& model, const Batch& batch) {
 
 void Runner::dense(const Dense& dense, Rows in, int rows, Finish finish, Rows out) {
   if (rows == 0) return;
-  operand_.rows = rows;
-  const int per_task = dense.moments ? rows : kRowsPerTask;  // moments are summed by one thread, in order
-  pool.run((rows + per_task - 1) / per_task, [&](int task, int) {
-    for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
-      kernels.prepare(dense, offset(in, row).data, operand_, row);
+  ++product_number_;
+  // Moments are summed by one thread, in order.
+  if (rows > kPrivateRows || dense.moments) {
+    shared_.start(rows, product_number_);
+    const int per_task = dense.moments ? rows : kRowsPerTask;
+    pool.run((rows + per_task - 1) / per_task, [&](int task, int) {
+      for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
+        kernels.prepare(dense, offset(in, row).data, shared_, row);
+    });
+  }
+  pool.run(padded(dense.matrix.columns, kernels.panel) / kernels.panel, [&](int panel, int thread) {
+    kernels.product(dense, operand(dense, in, rows, thread), 0, rows, panel, finish, out);
   });
-  pool.run(padded(dense.matrix.columns, kernels.panel) / kernels.panel,
-           [&](int panel, int) { kernels.product(dense, operand_, 0, rows, panel, finish, out); });
+}
+
+const Operand& Runner::operand(const Dense& dense, Rows in, int rows, int thread) {
+  if (shared_.product_number == product_number_) return shared_;
+  OperandBuffer& own = private_[thread];
+  if (own.product_number != product_number_) {
+    own.start(rows, product_number_);
+    for (int row = 0; row < rows; ++row) kernels.prepare(dense, offset(in, row).data, own, row);
+  }
+  return own;
 }
 
 void Runner::attention(const Cache& cache, int layer, float scale, const Batch& batch, bool wanted_only) {
@@ -97,6 +120,7 @@ void Runner::attention(const Cache& cache, int layer, float scale, const Batch& 
 
   int first_rows[kMaxRows], run_count = 0;
   QueryRun runs[kMaxRows];
+  bool one_run_each = true;  // then no task reads what another writes, and a barrier can go
   for (int s = 0, row = 0, out_row = 0; s < batch.span_count; row += batch.spans[s++].count) {
     const Span& span = batch.spans[s];
     first_rows[s] = row;
@@ -105,18 +129,22 @@ void Runner::attention(const Cache& cache, int layer, float scale, const Batch& 
       runs[run_count++] = {&span, span.first_slot + t, count, row + t, out_row};
       out_row += count;
     }
+    one_run_each &= run_count == s + 1;
   }
 
-  pool.run(heads * batch.span_count, [&](int task, int) {
-    const int head = task / batch.span_count, s = task % batch.span_count;
-    const Span& span = batch.spans[s];
+  auto remember = [&](const Span& span, int head) {
+    const int row = first_rows[&span - batch.spans];
     kernels.remember(pages(span, head), span.first_slot, span.count,
-                     offset(qkv, first_rows[s], shape.width + head * size),
-                     offset(qkv, first_rows[s], 2 * shape.width + head * size));
-  });
+                     offset(qkv, row, shape.width + head * size),
+                     offset(qkv, row, 2 * shape.width + head * size));
+  };
+  if (!one_run_each)
+    pool.run(heads * batch.span_count,
+             [&](int task, int) { remember(batch.spans[task % batch.span_count], task / batch.span_count); });
   pool.run(heads * run_count, [&](int task, int) {
     const int head = task / run_count;
     const QueryRun& run = runs[task % run_count];
+    if (one_run_each) remember(*run.span, head);
     kernels.attend(pages(*run.span, head), run.slot, run.count, offset(qkv, run.in_row, head * size), scale,
                    offset(attended, run.out_row, head * size));
   });
@@ -150,7 +178,8 @@ void Runner::answer(const Model& model, const Batch& batch, int rows, const Outp
 
   for (int first = 0, count; first < head_rows; first += count) {
     count = (head_rows - first) / ((head_rows - first + kHeadRows - 1) / kHeadRows);
-    dense(model.screen ? *model.screen : model.head, offset(residual, first), count, Finish::store, logits_);
+    const Rows in = offset(residual, first);
+    dense(model.screen ? *model.screen : model.head, in, count, Finish::store, logits_);
     pool.run(count, [&](int row, int thread) {
       const size_t number = query_of[first + row];
       const Query& query = batch.queries[number];
@@ -161,10 +190,11 @@ void Runner::answer(const Model& model, const Batch& batch, int rows, const Outp
       const Choice choice{logits_[row],           shape.vocab, &query, batch.edits + query.first_edit, noise,
                           choice_scratch_[thread]};
       if (model.screen) {
+        const Operand& input = operand(model.head, in, count, thread);
         const int32_t* tokens;
         for (int i = 0, listed = kernels.shortlist(choice, &tokens), done = -1; i < listed; ++i)
           if (const int panel = tokens[i] / kernels.panel; panel != done)
-            kernels.product(model.head, operand_, row, 1, done = panel, Finish::store, offset(logits_, row));
+            kernels.product(model.head, input, row, 1, done = panel, Finish::store, offset(logits_, row));
       }
       outputs.answers[number] =
           kernels.choose(choice, outputs.alternatives + number * outputs.most_alternatives);

@@ -1,6 +1,7 @@
 // One step of GPT-2: a ragged batch of new tokens in, the wanted outputs out.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <vector>
 
@@ -97,15 +98,23 @@ class Runner {
     int slot, count, in_row, out_row;
   };
 
+  struct alignas(128) OperandBuffer : Operand {
+    OperandBuffer(size_t most_rows, int depth);
+    void start(int row_count, uint64_t number) { rows = row_count, product_number = number; }
+    Memory memory;
+    uint64_t product_number = 0;  // of the product whose input it holds
+  };
+
+  // The prepared input of the latest product.
+  const Operand& operand(const Dense&, Rows in, int rows, int thread);
   int embed(const Model&, const Batch&);
   int keep_wanted(const Batch&);
   void answer(const Model&, const Batch&, int rows, const Outputs&);
 
   const Buffer logits_, choice_scratch_;
-  const Memory operand_values_;
-  std::vector<float> operand_scales_, operand_levels_;
-  std::vector<int32_t> operand_sums_;
-  Operand operand_;
+  OperandBuffer shared_;
+  std::deque<OperandBuffer> private_;  // per thread
+  uint64_t product_number_ = 0;
 };
 
 }  // namespace gpt2

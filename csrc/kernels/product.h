@@ -10,7 +10,7 @@ namespace gpt2 {
 namespace {
 
 // Far enough ahead to hide the memory's latency, near enough to stay in the first-level cache.
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 16384;
 
 // Walks ahead of the weights. The tiles that share a block share its prefetching too, so that the memory
 // stays busy for as long as the multipliers do.
@@ -78,26 +78,24 @@ inline void multiply_tile(const char* block, int steps, const Operand& operand, 
   }
 }
 
-// sums[rows, kPanel] += operand[first_row .. first_row + rows] @ panel
-template <class T>
-inline void multiply_panel(const char* block, int depth, const Operand& operand, int first_row, int rows,
-                           float* sums) {
-  // Tiles of equal height, give or take a row: a last tile of one or two rows would wait on its own sums.
-  const int tiles = (rows + kTileRows - 1) / kTileRows, height = rows / tiles, taller = rows % tiles;
+// sums[rows, kPanel] += operand[first_row .. first_row + rows] @ panel, in tiles of Height or Height + 1
+// rows.
+template <class T, int Height>
+__attribute__((noinline)) void multiply_panel(const char* block, int depth, const Operand operand,
+                                              int first_row, int rows, int tiles, float* sums) {
+  const int taller_rows = (rows - tiles * Height) * (Height + 1);
   const int pace = (T::block_bytes * T::per_word / kDepthBlock + tiles - 1) / tiles;
-  const int lead = tiles == 1 ? kPrefetchBytes : T::block_bytes + kPrefetchBytes / 2;
+  const int lead = kPrefetchBytes + (tiles > 1) * T::block_bytes;
   for (size_t at = first_row; depth > 0; depth -= kDepthBlock, at += operand.rows, block += T::block_bytes) {
     const int steps = least(depth, kDepthBlock) / T::per_word;
     Prefetcher ahead{block + lead, pace};
     int row = 0;
-    auto run = [&](int count, int tile_rows) {
-      with_rows(tile_rows, [&](auto fixed) __attribute__((noinline)) {
-        for (; count; --count, row += fixed, ahead.next += steps * pace)
-          multiply_tile<T, fixed>(block, steps, operand, at + row, sums + row * kPanel, ahead);
-      });
-    };
-    if (taller) run(taller, height + 1);
-    run(tiles - taller, height);
+    if constexpr (2 * Height >= kTileRows && Height < kTileRows) {
+      for (; row < taller_rows; row += Height + 1, ahead.next += steps * pace)
+        multiply_tile<T, Height + 1>(block, steps, operand, at + row, sums + row * kPanel, ahead);
+    }
+    for (; row < rows; row += Height, ahead.next += steps * pace)
+      multiply_tile<T, Height>(block, steps, operand, at + row, sums + row * kPanel, ahead);
   }
 }
 
@@ -119,10 +117,20 @@ void product(const Dense& dense, const Operand& operand, int first_row, int rows
              Rows out) {
   const Matrix& matrix = dense.matrix;
   alignas(64) float sums[kMaxRows * kPanel];
-  __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
+  for (int r = 0; r < rows; ++r) {
+    UNROLLED for (int c = 0; c < kPanel; c += kLanes) store(sums + r * kPanel + c, Floats{});
+    // Another core may hold the output's lines; taking them back overlaps with the product.
+    UNROLLED for (int c = 0; c < kPanel; c += 16)
+        __builtin_prefetch(out.data + r * out.stride + panel * kPanel + c, 1);
+  }
+  // Tiles of equal height, give or take a row: a last tile of one or two rows would wait on its own sums.
+  const int tiles = (rows + kTileRows - 1) / kTileRows;
   with_format(matrix.format, [&](auto t) {
-    multiply_panel<decltype(t)>(matrix.data + panel * matrix.panel_bytes, round_up(matrix.depth, kPad),
-                                operand, first_row, rows, sums);
+    with_rows(rows / tiles, [&](auto height) {
+      multiply_panel<decltype(t), height>(matrix.data + panel * matrix.panel_bytes,
+                                          round_up(matrix.depth, kPad), operand, first_row, rows, tiles,
+                                          sums);
+    });
   });
 
   auto write = [&](auto function) {

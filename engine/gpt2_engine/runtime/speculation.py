@@ -63,7 +63,7 @@ class Speculator:
         self._kept, self._tried = self._kept * MEMORY, self._tried * MEMORY
         if not self._drafted:
             if self._draft_cost:  # or one bad timing could rule drafting out for good
-                self._draft_cost.scale(0.998)
+                self._draft_cost.discount(0.998)
             return
         for span, output in zip(spans, outputs, strict=True):
             kept = _agreed(span.tokens[1:], output)
