@@ -16,9 +16,9 @@ X86 = {
     "avx2": ("avx2.h", AVX2),
 }
 ARM = {"neon": ("neon.h", ["-march=armv8.2-a+dotprod"])}
-INSTRUCTION_SETS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {}) | {
-    "generic": ("generic.h", [])
-}
+INSTRUCTION_SETS: dict[str, tuple[str, list[str]]] = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(
+    platform.machine(), {}
+) | {"generic": ("generic.h", [])}
 
 # No contraction: a multiply-add fused in one tile shape and not in another would break invariance.
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-uninitialized"]

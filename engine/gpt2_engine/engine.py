@@ -166,7 +166,7 @@ class Engine:
         window: int | None = None,
         stride: int | None = None,
     ) -> Generator[tuple[int, Score], None, None]:
-        """Scores (context, text) pairs in bounded memory. Yields (pair number, Score) for each window, in order."""
+        """Scores (context, text) pairs in bounded memory. Yields (pair number, Score) for each window."""
         longest = min(self.config.n_positions, self._capacity + 1)
         window = longest if window is None else whole_number("window", window, 2, longest)
         stride = max(window // 2, 1) if stride is None else whole_number("stride", stride, 1, window)

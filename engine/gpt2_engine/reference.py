@@ -102,9 +102,9 @@ class GPT2(nn.Module):
                 if (bias := getattr(module, "bias", None)) is not None:
                     nn.init.zeros_(bias)
         # Two projections a layer add to the residual stream: their variances sum to that of one.
-        for block in self.transformer.h:
-            for projection in (block.attn.c_proj, block.mlp.c_proj):
-                nn.init.normal_(projection.weight, std=INITIAL_STD / math.sqrt(2 * cfg.n_layer))
+        for module in self.modules():
+            if isinstance(module, CausalSelfAttention | MLP):
+                nn.init.normal_(module.c_proj.weight, std=INITIAL_STD / math.sqrt(2 * cfg.n_layer))
         self.lm_head.weight = self.transformer.wte.weight
 
     def hidden_states(self, idx: Tensor, pad_mask: Tensor | None = None) -> Tensor:

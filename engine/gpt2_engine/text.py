@@ -50,7 +50,7 @@ class Detokenizer:
         text = self._decode()
         whole = text if last else text.removesuffix(UNFINISHED)
         # A prompt may end in half a character, which is new text once it is whole.
-        known = len(commonprefix([self._shown, text]))
+        known = len(commonprefix([self._shown, text]))  # noqa: RUF071 (characters are meant)
         piece = whole[known:]
         if len(self._recent) > 4 * CONTEXT:
             del self._recent[: -2 * CONTEXT]

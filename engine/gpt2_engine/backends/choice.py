@@ -34,7 +34,7 @@ def answer(logits: Floats, query: Query) -> Answer:
         return Answer(token)
     logprobs = logits.astype(np.float64) - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
-    best = np.argsort(-logits, kind="stable")[: query.logprobs] if query.logprobs else []
+    best = np.argsort(-logits, kind="stable")[: query.logprobs] if query.logprobs else np.empty(0, int)
     return Answer(
         token,
         rank=1 + int((logits > logits[token]).sum()),

@@ -1,5 +1,6 @@
 """The C++ backend: one call into the extension per step."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -74,6 +75,13 @@ class CpuBackend(Backend):
             copy = Packed(source, self._isa, Format.i8, copy.embeddings)
             yield from self._fill(copy, source)
         self._draft = copy.model(screened=True)
+
+    def bandwidth(self) -> float:
+        began, passes = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - began) < 0.2:
+            self._runner.read(self._packed.memory[: self.weight_bytes])
+            passes += 1
+        return passes * self.weight_bytes / seconds
 
     def _new_cache(self, blocks: int, half: bool) -> NDArray[np.uint8]:
         return _cpu.allocate(blocks * self._runner.block_bytes(self.config.n_layer, half)).reshape(blocks, -1)
@@ -169,16 +177,10 @@ class CpuBackend(Backend):
                 outputs.append(Output(rows=logits[: span.wanted]))
                 logits = logits[span.wanted :]
             else:
-                outputs.append(
-                    Output(
-                        [
-                            Answer(
-                                *answers[at],
-                                alternatives[at, :k].tolist() if (k := query.logprobs) > 0 else (),
-                            )
-                            for at, query in enumerate(span.queries, row)
-                        ]
-                    )
-                )
+                own = []
+                for at, query in enumerate(span.queries, row):
+                    best = (alternatives[at, : query.logprobs].tolist(),) if query.logprobs > 0 else ()
+                    own.append(Answer(*answers[at] + best))
+                outputs.append(Output(own))
             row += span.wanted
         return outputs

@@ -17,7 +17,7 @@ class Calibration:
     @classmethod
     def from_statistics(cls, mean: Floats, deviation: Floats, weight_norm: Floats) -> "Calibration":
         def floored(sizes: Floats) -> Floats:  # an input that was quiet in the sample may not stay so
-            return np.maximum(sizes, sizes.mean() / 8 + 1e-12)
+            return sizes.clip(min=sizes.mean() / 8 + 1e-12)
 
         return cls(mean, np.sqrt(floored(deviation) / floored(weight_norm)))
 
@@ -40,8 +40,8 @@ class Folding:
     ) -> None:
         ones = np.ones_like(dense.gain)
         mean, divisor = (calibration.mean, calibration.divisor) if calibration else (0 * ones, ones)
-        self.gain: Floats = 1 / divisor
-        self.shift: Floats = -mean / divisor
+        self.gain = ones / divisor
+        self.shift = -mean / divisor
         self.level = dense.level
         self._bias = dense.bias
         self._centre = centre

@@ -106,6 +106,10 @@ class Backend(ABC):
         """Makes the cheap copy, a little with each `next`. For backends that speculate."""
         raise NotImplementedError
 
+    def bandwidth(self) -> float | None:
+        """Bytes a second at which the weights can merely be read, if the backend can measure that."""
+        return None
+
     def count_blocks(self, cache_memory: int | None, default_limit: int) -> int:
         """By default enough for 32 full windows if they fit in `default_limit` bytes, and never under one."""
         window = -(-self.config.n_positions // self.block_size)

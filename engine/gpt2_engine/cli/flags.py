@@ -1,11 +1,11 @@
 """Flags that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
-if TYPE_CHECKING:
-    from gpt2_engine.engine import Engine
+from gpt2_engine.engine import Engine
 
 PANEL = "Model"
 Model = Annotated[
@@ -20,6 +20,10 @@ Threads = Annotated[int | None, Option(help="By default every usable core.", ric
 Speculate = Annotated[bool, Option(help="Changes speed only.", rich_help_panel=PANEL)]
 PrefixCache = Annotated[bool, Option(help="Changes speed only.", rich_help_panel=PANEL)]
 CacheMemory = Annotated[int | None, Option(help="Bytes for the KV cache.", rich_help_panel=PANEL)]
+File = Annotated[
+    Path | None, Option("--file", "-f", help="One text to a line, or .jsonl or .csv; - is stdin.")
+]
+Jsonl = Annotated[bool, Option("--jsonl", help="Read --file as JSON Lines, whatever its name.")]
 Json = Annotated[bool, Option("--json", help="Write JSON, one object to a line.")]
 
 SETTINGS = (
@@ -28,8 +32,6 @@ SETTINGS = (
 )
 
 
-def load_engine(flags: dict[str, Any]) -> "Engine":
+def load_engine(flags: dict[str, Any]) -> Engine:
     """The engine that a command's flags describe; `flags` is its `context.params`."""
-    from gpt2_engine.engine import Engine
-
     return Engine.from_pretrained(flags["model"], **{name: flags[name] for name in SETTINGS if name in flags})

@@ -63,7 +63,7 @@ def parse_config(settings: Mapping[str, Any], origin: str) -> Config:
     if type(eps) not in (int, float) or not 0 <= eps < math.inf:
         raise refuse("layer_norm_epsilon", "a number of at least 0")
     return Config(
-        **sizes,  # type: ignore[arg-type]
+        **sizes,
         n_inner=4 * sizes["n_embd"] if settings.get("n_inner") is None else size("n_inner"),
         eps=eps,
         activation=ACTIVATIONS[activation],

@@ -31,7 +31,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def locate(name: str | PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder or file of a model, or with `weights=False` of a tokenizer. The cache goes before the hub."""
+    """The folder or file of a model, or else of a tokenizer. The cache goes before the hub."""
     path = Path(name).expanduser()
     if path.exists():
         return path.absolute()

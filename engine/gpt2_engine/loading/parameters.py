@@ -84,7 +84,7 @@ class Parameters:
         if self._unused:
             raise CheckpointError(
                 f"{self._origin} has {len(self._unused)} tensor(s) that this GPT-2 has no place for, such as "
-                f"{next(iter(self._unused.values())).name}; check the config, or save the language model alone"
+                f"{next(iter(self._unused.values())).name}; check the config, or save the GPT-2 alone"
             )
         return Weights(config, embeddings, positions, body, head)
 
@@ -107,8 +107,8 @@ class Parameters:
         tensor = self._find(name)
         if tensor.shape != shape:
             raise CheckpointError(
-                f"{tensor.origin}: {tensor.name} is {list(tensor.shape)}, but the config asks for {list(shape)}; "
-                "use the config that was saved with these weights"
+                f"{tensor.origin}: {tensor.name} is {list(tensor.shape)}, but the config asks for "
+                f"{list(shape)}; use the config that was saved with these weights"
             )
         return self._unused.pop(name)
 

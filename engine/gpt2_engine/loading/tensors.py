@@ -131,7 +131,7 @@ def _open_safetensors(path: Path) -> list[Stored]:
         offset = data_start + header[name]["data_offsets"][0] + first * length * dtype.itemsize
         raw = np.fromfile(path, dtype, count * length, offset=offset).reshape(count, *row)
         if kind == "BF16":
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+            raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return raw.astype(np.float32, copy=False)
 
     return [

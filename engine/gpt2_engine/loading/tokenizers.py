@@ -35,7 +35,7 @@ def _open(path: Path) -> Tokenizer:
     except Exception as error:  # `tokenizers` raises plain Exception
         reason = " ".join(str(error).split())[:200]
         raise CheckpointError(
-            f"the tokenizer in {path} cannot be read ({reason}); {FETCH_AGAIN}, or name another with tokenizer"
+            f"the tokenizer in {path} cannot be read ({reason}); {FETCH_AGAIN}, or name another"
         ) from error
 
 

@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which prefixes can be found there. The backend has the memory."""
+"""Who holds which block of the KV cache, and which prefixes can be found there."""
 
 import hashlib
 import heapq

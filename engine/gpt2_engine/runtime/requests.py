@@ -87,7 +87,7 @@ class Scoring(Request):
 
 
 class Reading(Request):
-    """Fills `out` with the hidden states or logits of the last `len(out)` inputs, which are ids or embeddings.
+    """Fills `out` with the hidden states or logits of the last `len(out)` inputs: ids or embeddings.
 
     With a `table`, the inputs continue what it holds, and it stays the caller's.
     """

@@ -136,7 +136,7 @@ class Speculator:
 def _look_up(
     batch: Sequence[Generation], limits: Sequence[int], cost: StepCost
 ) -> tuple[list[list[int]], float]:
-    """The looked-up tokens that are worth their rows in a step of this cost, and the expected tokens a second."""
+    """The looked-up tokens that are worth their rows at this cost, and the expected tokens a second."""
     found = [request.lookup.guess(request.guess, limit) for request, limit in zip(batch, limits, strict=True)]
     offers = sorted((-chance, number) for number, (_, chances) in enumerate(found) for chance in chances)
     tokens = float(len(batch))

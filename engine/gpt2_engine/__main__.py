@@ -1,0 +1,3 @@
+from gpt2_engine.cli import main
+
+main()
