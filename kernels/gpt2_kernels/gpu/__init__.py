@@ -1,0 +1,1 @@
+"""The Triton kernels. Each module holds kernels and the functions that launch them."""
