@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "--workloads",
         default="*",
         metavar="A,B",
-        help="of sampled, greedy, prefill, batch, long (default: all)",
+        help="of sampled, greedy, prefill, batch, long, score, sentences (default: all)",
     )
     add("--engines", default="*", metavar="A,B", help="names, or patterns such as 'llama-*' (default: all)")
     add("--no-fidelity", dest="fidelity", action="store_false", help="skip the comparison with transformers")

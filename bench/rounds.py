@@ -1,5 +1,6 @@
 """The race itself: load and warm up every engine, then time them in turns."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -77,7 +78,7 @@ class Race:
             return False
         if entrant.library is REFERENCE:
             cost = len(workload.prompts[0]) * workload.new_tokens
-            return number == 0 and len(workload.prompts) == 1 and cost <= _UNCACHED_TOKEN_LIMIT
+            return number == 0 and len(workload.prompts) == 1 and 0 < cost <= _UNCACHED_TOKEN_LIMIT
         leader = self.results.fastest_peer(row.grade, workload.name)
         if row.ours or leader is None or sum(workload.tokens / rate for rate in rates) < _PATIENCE_SECONDS:
             return True
@@ -100,6 +101,12 @@ def _timing(workload: Workload, seed: int) -> Callable[[Runner], float]:
 
 def _tokens_per_second(workload: Workload, seed: int, runner: Runner) -> float:
     start = time.perf_counter()
+    if not workload.new_tokens:
+        totals = runner.score(workload.prompts)
+        seconds = time.perf_counter() - start
+        if len(totals) != len(workload.prompts) or not all(-math.inf < total < 0 for total in totals):
+            raise RuntimeError(f"{workload.name} got the log-probabilities {totals}")
+        return workload.tokens / seconds
     made = runner.generate(workload, seed)
     seconds = time.perf_counter() - start
     counts = [len(tokens) for tokens in made]

@@ -65,7 +65,8 @@ def test_chunks_batches_and_threads(monkeypatch, isa, precision):
     monkeypatch.setenv("GPT2_ENGINE_ISA", isa)
     model, ids = tiny_hf(n_positions=600, n_embd=144), random_ids(600)
     expected = Engine.from_module(model, precision=precision, threads=1, **PLAIN).logits(ids).numpy()
-    backend = Engine.from_module(model, precision=precision, threads=3, **PLAIN).client.backend
+    engine = Engine.from_module(model, precision=precision, threads=3, **PLAIN)
+    backend = engine.client.backend
 
     @settings(max_examples=6)
     @given(st.lists(st.tuples(st.sampled_from([1, 2, 3, 7, 13, 33, 200]), st.integers(0, 30)), min_size=8))

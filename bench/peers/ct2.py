@@ -8,7 +8,7 @@ import ctranslate2
 import numpy as np
 
 from bench.cache import cached, run_tool
-from bench.peers.runner import Logits
+from bench.peers.runner import PADDED_TOKENS, Logits
 from gpt2_engine.workloads import Workload
 
 
@@ -32,6 +32,11 @@ class CTranslate2:
             include_prompt_in_result=False,  # otherwise the prompt is fed one token at a time
         )
         return [result.sequences_ids[0] for result in results]
+
+    def score(self, texts: list[list[int]]) -> list[float]:
+        spelt = [[self.vocabulary[token] for token in text] for text in texts]
+        results = self.generator.score_batch(spelt, max_batch_size=PADDED_TOKENS, batch_type="tokens")
+        return [sum(result.log_probs) for result in results]
 
     def logits(self, ids: list[int]) -> Logits:
         return np.array(self.generator.forward_batch([ids]), dtype=np.float32).reshape(len(ids), -1)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.peers.runner import LOOKUP_NGRAM, LOOKUP_TOKENS, Logits, looks_up
+from bench.peers.runner import LOOKUP_NGRAM, LOOKUP_TOKENS, Logits, looks_up, score_padded
 from gpt2_engine.workloads import Workload
 
 
@@ -36,6 +36,15 @@ class Transformers:
             options |= {"prompt_lookup_num_tokens": LOOKUP_TOKENS, "max_matching_ngram_size": LOOKUP_NGRAM}
         rows = self.model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **options)
         return [row[width:].tolist() for row in rows]
+
+    @torch.inference_mode()
+    def score(self, texts: list[list[int]]) -> list[float]:
+        def logprobs(array: Any) -> torch.Tensor:
+            ids = torch.from_numpy(array)
+            logits: torch.Tensor = self.model(ids[:, :-1], use_cache=False).logits
+            return logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+
+        return score_padded(texts, logprobs)
 
     @torch.inference_mode()
     def logits(self, ids: list[int]) -> Logits:

@@ -50,12 +50,26 @@ class LlamaCpp:
         api.llama_sampler_free(sampler)
         return made
 
+    def score(self, texts: list[list[int]]) -> list[float]:
+        totals = []
+        together = max(1, _BATCH_TOKENS // 4 // max(map(len, texts)))
+        for first in range(0, len(texts), together):
+            group = texts[first : first + together]
+            rows = iter(self._every_row([text[:-1] for text in group], together))
+            for text in group:
+                totals.append(sum(_logprob(next(rows), token) for token in text[1:]))
+        return totals
+
     def logits(self, ids: list[int]) -> Logits:
-        context = self._empty_context(1, len(ids))
-        self._decode(context, [ids], [0], every_row=True)
+        return self._every_row([ids], 1).copy()
+
+    def _every_row(self, texts: list[list[int]], sequences: int) -> Logits:
+        """A view of the context's own logits."""
+        context = self._empty_context(sequences, max(map(len, texts)))
+        self._decode(context, texts, [0] * len(texts), every_row=True)
         vocab: Any = api.llama_model_get_vocab(self.model)
-        shape = (len(ids), api.llama_vocab_n_tokens(vocab))
-        return np.array(np.ctypeslib.as_array(api.llama_get_logits(context), shape), dtype=np.float32)
+        shape = (sum(map(len, texts)), api.llama_vocab_n_tokens(vocab))
+        return np.ctypeslib.as_array(api.llama_get_logits(context), shape)
 
     def _generate_in_step(self, context: Any, sampler: Any, workload: Workload) -> list[list[int]]:
         made: list[list[int]] = [[] for _ in workload.prompts]
@@ -126,3 +140,8 @@ def _sampler(top_k: int | None, seed: int) -> Any:
         api.llama_sampler_chain_add(chain, api.llama_sampler_init_top_k(top_k))
         api.llama_sampler_chain_add(chain, api.llama_sampler_init_dist(seed))
     return chain
+
+
+def _logprob(logits: Logits, token: int) -> float:
+    below = logits - logits.max()
+    return float(below[token] - np.log(np.exp(below).sum()))

@@ -23,6 +23,9 @@ class Ours:
         )
         return [list(result.token_ids) for result in results]
 
+    def score(self, texts: list[list[int]]) -> list[float]:
+        return [score.total for score in self.engine.score(texts)]
+
     def logits(self, ids: list[int]) -> Logits:
         logits: Logits = self.engine.logits(ids).numpy()
         return logits

@@ -17,13 +17,13 @@ class Workload:
 
     name: str
     prompts: list[list[int]]
-    new_tokens: int
+    new_tokens: int  # 0 scores the prompts instead
     top_k: int | None  # sampled at temperature 1; None is greedy
 
     @property
     def tokens(self) -> int:
         """What tokens/s counts: the new tokens, or the prompts' when no decode step follows the prefill."""
-        if self.new_tokens == 1:
+        if self.new_tokens <= 1:
             return sum(map(len, self.prompts))
         return len(self.prompts) * self.new_tokens
 
@@ -47,5 +47,7 @@ def workloads(ids: Sequence[int], window: int) -> dict[str, Workload]:
         cut("prefill", [896], 1, None),
         cut("batch", _BATCH_LENGTHS, 64, _TOP_K),
         cut("long", [900], 100, _TOP_K),
+        cut("score", [1024] * 2, 0, None),
+        cut("sentences", [8 + 7 * i % 24 for i in range(96)], 0, None),
     ]
     return {workload.name: workload for workload in table}

@@ -19,7 +19,7 @@ LONGEST_GUESS = 23
 LEAST_GAIN = 1.05  # the speed-up that must be expected before anything is guessed
 STEPS_TO_REPAY = 100  # decoding steps, done or asked for, at which the draft model is built
 BUILD_SHARE = 6  # steps' worth of building between two steps: less keeps streams smoother, more ends sooner
-FIRST_ACCEPTANCE, FIRST_TRIALS = 0.97, 30  # the belief about the draft model before any evidence
+FIRST_ACCEPTANCE, FIRST_TRIALS = 0.995, 30  # hopeful, or there would never be any evidence
 MEMORY = 0.97  # of the evidence, from one step to the next
 
 
