@@ -118,6 +118,14 @@ def test_sigterm_finishes_running_requests_and_no_prompt_is_logged(small_folder,
         assert "private" not in line and "s3cret" not in line
 
 
+def test_a_second_interrupt_stops_at_once(small_folder, tmp_path):
+    with as_command(tmp_path / "log", "--model", small_folder) as server, server.begin({}, length=100):
+        eventually(lambda: server.metric("queue_length"))
+        eventually(lambda: server.process.send_signal(signal.SIGINT) or server.process.poll() is not None)
+        assert server.process.returncode == -signal.SIGINT
+        assert len(server.log.read_text().splitlines()) == 1
+
+
 def refusal(command):
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 1

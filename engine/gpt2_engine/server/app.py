@@ -25,6 +25,7 @@ from gpt2_engine.server.transport import PLACE, Gate, Reply, error_response, rea
 
 T = TypeVar("T")
 MOST_INLINE_BYTES = 2048  # a longer body takes over a millisecond to tokenise, so a thread does it
+TOKENIZER_BYTES = 150  # about what tokenising takes for each byte of text
 
 
 def create_app(
@@ -80,7 +81,13 @@ def create_app(
     async def tokenize(request: Request) -> Response:
         """The ids of a text of any length. No special token is added."""
         body = await read(request, TokenizeBody, limits)
-        ids = await _sparing_streams(request, lambda: vocabulary.ids(body.prompt), "prompt")
+        place = request.scope[PLACE]
+        place.claim(TOKENIZER_BYTES * place.bytes)
+
+        def encode() -> Any:  # only the tokenizer's batch calls release the GIL, which every step needs
+            return tokenizer.encode_batch([body.prompt], add_special_tokens=False)[0].ids
+
+        ids = await _sparing_streams(request, encode)
         return _json({"tokens": ids, "count": len(ids), "max_model_len": window})
 
     @app.post("/detokenize", openapi_extra=documented(DetokenizeBody))
@@ -89,7 +96,8 @@ def create_app(
         limits.check("max_request_tokens", len(body.tokens), "the number of tokens", "tokens")
 
         def decode() -> Any:
-            return tokenizer.decode(vocabulary.checked(body.tokens, "tokens"), skip_special_tokens=False)
+            ids = vocabulary.checked(body.tokens, "tokens")
+            return tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
 
         return _json({"prompt": await _sparing_streams(request, decode, "tokens")})
 

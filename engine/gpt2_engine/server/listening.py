@@ -3,6 +3,7 @@
 import signal
 import socket
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -11,6 +12,13 @@ from starlette.types import ASGIApp
 from gpt2_engine.server.limits import Limits
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep an idle connection, so they close it first
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's would raise the signal again at the end, and so make an orderly stop a failure."""
+        self.should_exit = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a further Ctrl-C does not wait
 
 
 def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
@@ -51,10 +59,9 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again when it has finished, which would make an orderly stop a failure.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    server = _Server(config)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn's own come too late for the announcement
+        signal.signal(number, server.handle_exit)
     listener.listen(config.backlog)
     host, port, *_ = listener.getsockname()
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
