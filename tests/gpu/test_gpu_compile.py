@@ -57,14 +57,17 @@ def compiled(monkeypatch):
 
 def assert_fit(kernels, folder):
     """Spilled registers live on the stack, so a kernel with no stack has none."""
+    spills = []
     for kernel in kernels:
         path = folder / "kernel.cubin"
         path.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
         label = kernel.name, kernel.metadata.target, kernel.src.constants
-        assert re.findall(r"STACK:(\d+)", usage) == ["0"], label
+        if stack := int(re.search(r"STACK:(\d+)", usage)[1]):
+            spills.append(f"{stack} bytes in {label}")
         assert kernel.metadata.shared <= SHARED_MEMORY, label
         assert kernel.asm["ptx"].count("griddepcontrol.wait") == kernel.metadata.launch_pdl, label
+    assert not spills, "\n".join(spills)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "half"])

@@ -187,6 +187,7 @@ class Chooser:
             LANES=self._lanes.shape[1],
             num_warps=16,
             num_stages=1,
+            maxnreg=128,  # all that 16 warps can have; left to itself, ptxas spills to fit two programs
         )
 
 

@@ -183,6 +183,8 @@ def linear(
         held = min(HELD_WEIGHTS // padded, power_of_two(columns))
         kernel, grid = _few_rows, [ceil_div(columns, held)]
         shape = {"COLUMNS": held, "DEPTH": padded, "num_warps": 4 if padded <= 1024 else 8}
+        if rows > 1:  # the weights stay in registers as fp32, and ptxas would spill some to fit more programs
+            shape["maxnreg"] = 168
     else:
         wide = layer.weight.element_size() == 4  # the largest tile would spill the split operands of tf32x3
         for tiling in TILINGS[wide:]:
