@@ -26,8 +26,8 @@ def refuse_hooks(model: torch.nn.Module) -> None:
 def probe(core: Core, drop_in: Any, run: Callable[[Any, Tensor], Tensor]) -> None:
     """`run(model, ids)` gives the output to compare."""
     original, config = core.original(), core.engine.config
-    time = min(6, config.n_positions)
-    ids = (torch.arange(2 * time, device=core.device) * 37 + 11).view(2, time) % config.vocab_size
+    rows, time = 8, min(4, config.n_positions)  # a classifier may give only one number for a row
+    ids = (torch.arange(rows * time, device=core.device) * 37 + 11).view(rows, time) % config.vocab_size
     with torch.no_grad():
         expected, actual = run(original, ids).float(), run(drop_in, ids).float()
     tolerance = TOLERANCES[core.engine.precision]

@@ -14,6 +14,8 @@ from gpt2_engine.dropins.probe import probe
 from gpt2_engine.engine import Settings
 from gpt2_engine.loading.sources import Module
 
+ONLY_THE_OUTPUT = {"use_cache": False, "output_hidden_states": False, "output_attentions": False}
+
 
 class Accelerated(DropIn, PreTrainedModel):
     config_class = GPT2Config
@@ -99,9 +101,7 @@ class Accelerated(DropIn, PreTrainedModel):
 
     @staticmethod
     def _probe(model: Any, ids: Tensor) -> Tensor:
-        output: Tensor = model(ids[:1], use_cache=False, output_hidden_states=False, output_attentions=False)[
-            0
-        ]
+        output: Tensor = model(ids, **ONLY_THE_OUTPUT)[0]
         return output
 
     def _shaped(self, output: Any, keywords: dict[str, Any]) -> Any:

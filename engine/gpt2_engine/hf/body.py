@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 
 from gpt2_engine.backends.seam import Want
 from gpt2_engine.dropins.core import Core, Mask, checked_ids, to_numpy
-from gpt2_engine.hf.base import Accelerated
+from gpt2_engine.hf.base import ONLY_THE_OUTPUT, Accelerated
 from gpt2_engine.hf.cache import CACHE_NAME, EngineCache, adopted
 from gpt2_engine.loading.sources import Module
 from gpt2_engine.runtime.sequences import Sequence
@@ -136,8 +136,7 @@ class GPT2Model(Accelerated):
     @staticmethod
     def _probe(model: Any, ids: Tensor) -> Tensor:
         embeddings = (ids[..., None] * torch.arange(model.config.n_embd, device=ids.device)).sin() / 10
-        plain = {"use_cache": False, "output_hidden_states": False, "output_attentions": False}
-        output: Tensor = model(inputs_embeds=embeddings.to(model.dtype), **plain)[0]
+        output: Tensor = model(inputs_embeds=embeddings.to(model.dtype), **ONLY_THE_OUTPUT)[0]
         return output
 
     def _cache_among(self, cache: Any, keywords: dict[str, Any]) -> EngineCache | None:

@@ -128,3 +128,8 @@ class GPT2ForSequenceClassification(Headed):
     def _assemble(self, model: Any, core: Core, path: str = "") -> None:
         self.num_labels = model.num_labels
         super()._assemble(model, core, path)
+
+    @staticmethod
+    def _probe(model: Any, ids: Tensor) -> Tensor:
+        """The head is the original's own, and takes no batch without a pad id."""
+        return Accelerated._probe(model.transformer, ids)
