@@ -12,8 +12,8 @@ import numpy as np
 
 from bench.http_clients import run_clients, served
 from bench.peers import ENTRANTS
-from bench.race import _encode, _positive, _processor
-from bench.rounds import _timing
+from bench.race import encode, positive, processor
+from bench.rounds import timing
 from bench.worker import Worker, WorkerError
 from gpt2_engine.backends.seam import Precision
 from gpt2_engine.workloads import TEXT, Workload, workloads
@@ -33,8 +33,8 @@ def main() -> None:
     add = parser.add_argument
     add("--model", default="gpt2", help="hub name or folder (default: gpt2)")
     add("--precision", default="int8", choices=get_args(Precision), help="(default: int8)")
-    add("--threads", type=_positive, default=usable_cores(), help="for every engine (default: %(default)s)")
-    add("--rounds", type=_positive, default=7, help="of each comparison (default: %(default)s)")
+    add("--threads", type=positive, default=usable_cores(), help="for every engine (default: %(default)s)")
+    add("--rounds", type=positive, default=7, help="of each comparison (default: %(default)s)")
     add("--no-llama", dest="llama", action="store_false", help="leave llama.cpp out")
     args = parser.parse_args()
     try:
@@ -44,7 +44,7 @@ def main() -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    loads = workloads(*_encode(args.model, TEXT))
+    loads = workloads(*encode(args.model, TEXT))
     sampled, batch = loads["sampled"], loads["batch"]
     entrants = {entrant.name: entrant for entrant in ENTRANTS}
     with ExitStack() as stack:
@@ -55,7 +55,7 @@ def _report(args: argparse.Namespace) -> None:
 
         def lane(name: str) -> Lane:
             worker = stack.enter_context(closing(Worker(entrants[name], args.model, args.threads)))
-            return lambda workload, seed: worker.call(_timing(workload, seed))
+            return lambda workload, seed: worker.call(timing(workload, seed))
 
         alone = lane(args.precision)
         rivals = {"in process": alone}
@@ -64,7 +64,7 @@ def _report(args: argparse.Namespace) -> None:
         elif args.llama:
             rivals[entrants["llama-q8"].label] = lane("llama-q8")
 
-        print(f"{args.model}, {args.precision}, {args.threads} threads of {_processor()}\n")
+        print(f"{args.model}, {args.precision}, {args.threads} threads of {processor()}\n")
         print("| clients | against | HTTP tokens/s | its tokens/s | ratio | range of the ratio |")
         print("|---:|---|---:|---:|---:|---:|")
         compare = partial(_compare, over_http, args.rounds)

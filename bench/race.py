@@ -6,6 +6,7 @@ import platform
 import re
 import sys
 from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ def main() -> int:
     try:
         engines = _select(args.engines, [entrant.name for entrant in ENTRANTS], "engine")
         text = args.text.read_text(encoding="utf-8") if args.text else TEXT
-        ids, window = _encode(args.model, text)
+        ids, window = encode(args.model, text)
         loads = workloads(ids, window)
+        loads["greedy-unaided"] = replace(loads["greedy"], name="greedy-unaided")  # peers get no lookup
         names = _select(args.workloads, loads, "workload")
         if args.chart and "sampled" not in names:
             raise ValueError("--chart draws the sampled workload, which --workloads leaves out")
@@ -34,7 +36,7 @@ def main() -> int:
         parser.error(str(error))
 
     results = Results(
-        args.model, args.text.name if args.text else "default", _processor(), args.threads, names
+        args.model, args.text.name if args.text else "default", processor(), args.threads, names
     )
     Race(results, loads, oracle).run(
         [entrant for entrant in ENTRANTS if entrant.name in engines], args.rounds
@@ -59,13 +61,13 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", default="gpt2", help="hub name or folder (default: gpt2)")
     add("--text", type=Path, metavar="FILE", help="source of the prompts (default: the package's prose)")
-    add("--threads", type=_positive, default=cores, help="for every engine (default: %(default)s)")
-    add("--rounds", type=_positive, default=3, help="peers far behind run fewer (default: %(default)s)")
+    add("--threads", type=positive, default=cores, help="for every engine (default: %(default)s)")
+    add("--rounds", type=positive, default=3, help="peers far behind run fewer (default: %(default)s)")
     add(
         "--workloads",
         default="*",
         metavar="A,B",
-        help="of sampled, greedy, prefill, batch, long, score, sentences (default: all)",
+        help="of sampled, greedy, greedy-unaided, prefill, batch, long, score, sentences (default: all)",
     )
     add("--engines", default="*", metavar="A,B", help="names, or patterns such as 'llama-*' (default: all)")
     add("--no-fidelity", dest="fidelity", action="store_false", help="skip the comparison with transformers")
@@ -74,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(value: str) -> int:
+def positive(value: str) -> int:
     if not value.isdecimal() or int(value) < 1:
         raise argparse.ArgumentTypeError(f"{value!r} is not a positive whole number")
     return int(value)
@@ -97,7 +99,7 @@ def _select(patterns: str, known: Collection[str], kind: str) -> list[str]:
     return [name for name in known if name in chosen]
 
 
-def _encode(model: str, text: str) -> tuple[list[int], int]:
+def encode(model: str, text: str) -> tuple[list[int], int]:
     """The text's token ids, and the model's window."""
     import transformers  # every worker imports this module, and most must stay free of torch
 
@@ -106,7 +108,7 @@ def _encode(model: str, text: str) -> tuple[list[int], int]:
     return ids, hub.AutoConfig.from_pretrained(model).n_positions
 
 
-def _processor() -> str:
+def processor() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
     return found[1] if found else platform.machine()

@@ -11,14 +11,14 @@ def report(results: Results) -> str:
     ]
     parts = [
         f"{results.model} on {results.processor}, {results.threads} threads. Median tokens/s (rounds run).",
-        _table(["class", "engine", "KL", "top-1", *results.workloads], speeds, text_columns=2),
+        table(["class", "engine", "KL", "top-1", *results.workloads], speeds, text_columns=2),
     ]
     leads = [[row.label, *(_lead(results, row, w) for w in results.workloads)] for row in rows if row.ours]
     if any(any(cells[1:]) for cells in leads):
         parts.append(
             "Ratio to the fastest peer of the same class or a stricter one, as the median over rounds."
         )
-        parts.append(_table(["engine", *results.workloads], leads, text_columns=1 + len(results.workloads)))
+        parts.append(table(["engine", *results.workloads], leads, text_columns=1 + len(results.workloads)))
     parts += [f"Skipped {name}: {reason}." for name, reason in results.skipped.items()]
     parts += [f"Failed {name}: {reason}" for name, reason in results.failed.items()]
     return "\n\n".join(parts)
@@ -38,7 +38,7 @@ def _lead(results: Results, row: Row, workload: str) -> str:
     return f"{lead[0]:.2f}x {lead[1].name}" if lead else ""
 
 
-def _table(header: list[str], rows: list[list[str]], text_columns: int) -> str:
+def table(header: list[str], rows: list[list[str]], text_columns: int) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
 
     def line(cells: list[str]) -> str:

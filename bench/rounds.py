@@ -58,7 +58,7 @@ class Race:
                     for entrant, row, worker in lanes[:: -1 if number % 2 else 1]:
                         if self._takes_turn(entrant, row, workload, number):
                             with self._striking_out(row, worker):
-                                rate = worker.call(_timing(workload, seed=number))
+                                rate = worker.call(timing(workload, seed=number))
                                 row.rates.setdefault(workload.name, []).append(rate)
 
     def _prepare(self, entrant: Entrant, row: Row, worker: Worker) -> None:
@@ -70,7 +70,7 @@ class Race:
         else:
             warm_up = [self.whole_warm_up, *self.brief_warm_up]
         for workload in warm_up:
-            worker.call(_timing(workload, seed=1_000_000))  # a seed that no round has
+            worker.call(timing(workload, seed=1_000_000))  # a seed that no round has
 
     def _takes_turn(self, entrant: Entrant, row: Row, workload: Workload, number: int) -> bool:
         rates = row.rates.get(workload.name, [])
@@ -95,7 +95,7 @@ class Race:
             worker.close()
 
 
-def _timing(workload: Workload, seed: int) -> Callable[[Runner], float]:
+def timing(workload: Workload, seed: int) -> Callable[[Runner], float]:
     return partial(_tokens_per_second, workload, seed)
 
 

@@ -10,7 +10,7 @@ try:
     from ray import serve
     from ray.data import ActorPoolStrategy, Dataset
 except ImportError as error:
-    raise ImportError(f"{error}; run: pip install 'gpt2-engine[ray]'") from error
+    raise ImportError(f"{error}; in a clone, run: pip install '.[ray]'") from error
 
 from gpt2_engine.engine import Engine
 from gpt2_engine.options import GenerateOptions, whole_number

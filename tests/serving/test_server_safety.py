@@ -150,4 +150,4 @@ def test_a_port_in_use_is_named(server, tmp_path):
 
 def test_a_missing_extra_is_named():
     script = "import sys; sys.modules['fastapi'] = None; from gpt2_engine.cli import main; main()"
-    assert "gpt2-engine[serve]" in refusal([sys.executable, "-c", script, "serve"])
+    assert "pip install '.[serve]'" in refusal([sys.executable, "-c", script, "serve"])

@@ -26,7 +26,8 @@ def create_backend(
     import torch
 
     try:
-        place = torch.empty(0, device=device).device
+        place = (probe := torch.zeros(1, device=device)).device
+        probe.item()
     except Exception as error:  # torch has a different error for each kind of device
         raise ValueError(
             f"device={device!r} is not available ({str(error).splitlines()[0]}); use 'cpu'"

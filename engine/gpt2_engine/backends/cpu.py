@@ -67,10 +67,12 @@ class CpuBackend(Backend):
 
     def build_draft(self) -> Iterator[None]:
         """The int8 model behind a 4-bit screen of its head. An int8 engine has both already."""
+        if self._draft is not self._model:  # a forked child has its parent's
+            return
         copy = self._packed
         if copy.format != Format.i8:
             if 1.5 * copy.memory.nbytes > usable_memory():
-                raise MemoryError("no room for a draft model")
+                raise MemoryError("too little memory")
             source = copy.weights()
             copy = Packed(source, self._isa, Format.i8, copy.embeddings)
             yield from self._fill(copy, source)

@@ -82,9 +82,7 @@ def _records(queries: Sequence[Query], count: int) -> NDArray[Any]:
 class TritonBackend(Backend):
     block_size = BLOCK_SIZE.value
     max_rows = MAX_ROWS
-    max_batch = (
-        HEAD_ROWS // 2
-    )  # the scheduler runs up to twice this many, and `decode` has one slice of logits
+    max_batch = HEAD_ROWS // 2  # the scheduler runs twice this many, and `decode` has one slice of logits
     steps_ahead = 32  # more saves trips, but runs further past end tokens and keeps new requests waiting
 
     def __init__(

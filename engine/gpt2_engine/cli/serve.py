@@ -57,7 +57,7 @@ def serve(
 ) -> None:
     """Serve the model over HTTP, with OpenAI's completions API."""
     if missing := [module for module in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(module)]:
-        raise ImportError(f"serve needs {', '.join(missing)}; run: pip install 'gpt2-engine[serve]'")
+        raise ImportError(f"serve needs {', '.join(missing)}; in a clone, run: pip install '.[serve]'")
     from gpt2_engine.server.access import Access, is_loopback
     from gpt2_engine.server.app import create_app
     from gpt2_engine.server.listening import bind, resolve, run

@@ -85,10 +85,8 @@ class Speculator:
                 if time.perf_counter() > deadline:
                     return
             self._has_draft = True
-        except MemoryError:
-            logger.warning(
-                "There is too little memory for a draft model, so decoding is slower than it could be."
-            )
+        except (MemoryError, RuntimeError) as error:  # no memory or no thread: the calls can do without it
+            logger.warning(f"The draft model could not be built ({error}), so decoding will be slower.")
         self._builder = None
 
     def _best_depth(self, batch: Sequence[Generation], most: int, cost: StepCost) -> tuple[int, float]:
