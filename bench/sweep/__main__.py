@@ -11,9 +11,11 @@ from bench.report import table
 from bench.sweep.cells import FEATURES, PRECISIONS, TOP_K, cells
 from bench.sweep.interfaces import contestants
 from gpt2_engine import Engine
+from gpt2_engine.backends.seam import Precision
 from gpt2_engine.workloads import TEXT, workloads
 
 PAUSE = 0.05  # for the last call's threads to stop spinning
+OPTION_WORKLOADS: list[tuple[Precision, str]] = [("fp32", "sampled"), ("int8", "sampled"), ("int8", "batch")]
 OPTIONS = {name: FEATURES[name] for name in ("greedy", "top-k 950", "top-p", "logprobs", "stop strings")} | {
     "temperature alone": {"temperature": 1.0},
     "min-p": {"min_p": 0.05},
@@ -63,7 +65,7 @@ def against_transformers() -> None:
 
 def option_costs() -> None:
     columns = {}
-    for precision, name in (("fp32", "sampled"), ("int8", "sampled"), ("int8", "batch")):
+    for precision, name in OPTION_WORKLOADS:
         with Engine.from_pretrained("gpt2", precision=precision, prefix_cache=False) as engine:
             load = workloads(engine.vocabulary.ids(TEXT), engine.config.n_positions)[name]
             make = partial(generator, engine, load.prompts, load.new_tokens)

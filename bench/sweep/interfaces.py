@@ -25,7 +25,7 @@ Call = Callable[[], object]
 def contestants(cell: Cell) -> Iterator[tuple[Call, Call]]:
     tokenizer = torch_calls.HUB.AutoTokenizer.from_pretrained(cell.model)
     prompts = cell.prompts(tokenizer.encode(TEXT, verbose=False))
-    options = FEATURES[cell.feature] | {"max_new_tokens": cell.new_tokens, "ignore_eos": True}
+    options: Any = FEATURES[cell.feature] | {"max_new_tokens": cell.new_tokens, "ignore_eos": True}
     if cell.interface == "cli":
         lines = "\n".join(json.dumps(tokenizer.decode(prompt)) for prompt in prompts).encode()
         theirs = partial(_python, [torch_calls.__name__], pickle.dumps((cell, prompts)))

@@ -42,7 +42,7 @@ def call_hf(model: Any, tokenizer: Any, cell: Cell, prompts: list[list[int]]) ->
     for count in [1] * cell.new_tokens if cell.feature == "overflow" else [cell.new_tokens]:
         ids = ids[:, -model.config.n_positions :]
         ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **arguments)
-    for logits in ids.logits if "logprobs" in options else ():
+    for logits in getattr(ids, "logits", ()):
         logits.log_softmax(-1).topk(options["logprobs"])
 
 

@@ -30,11 +30,10 @@ struct Traits {
 
   // The quantisation step for a block with this largest magnitude and sum of squares.
   static Floats step(Floats peak, Floats squares) {
-    Floats norm;
-    for (int i = 0; i < kLanes; ++i) norm[i] = __builtin_sqrtf(squares[i]);
+    const Floats norm = sqrt(squares);
     // Two vectors of norm 46,000 cannot overflow an int32 sum.
-    Floats size = F == Format::i16  ? max(peak / 32767.f, norm / 46000.f)
-                  : F == Format::i8 ? peak / 127.f
+    Floats size = F == Format::i16  ? max(peak * (1.f / 32767), norm * (1.f / 46000))
+                  : F == Format::i8 ? peak * (1.f / 127)
                                     : norm * 0.03f;  // least error for 128 normal values; clips the tails
     return max(splat(1e-30f), size);
   }

@@ -11,18 +11,24 @@ class Standardised {
  public:
   Standardised(const float* x, int width, float epsilon) : x_(x), width_(width) {
     if (epsilon < 0) return;
-    Floats sum{}, squares{};
-    for (int k = 0; k < width; k += kLanes) sum += (*this)[k];
-    mean_ = total(sum) / width;
-    for (int k = 0; k < width; k += kLanes) squares = fma((*this)[k], (*this)[k], squares);
-    factor_ = 1 / __builtin_sqrtf(total(squares) / width + epsilon);
+    mean_ = sum_of([](Floats v) { return v; }) / width;
+    factor_ = 1 / __builtin_sqrtf(sum_of([](Floats v) { return v * v; }) / width + epsilon);
   }
   Floats operator[](int k) const {
     Floats v = (load(x_ + k) - mean_) * factor_;
-    return k + kLanes <= width_ ? v : lane_numbers() + k < width_ ? v : Floats{};
+    return __builtin_expect(k + kLanes <= width_, 1) ? v : lane_numbers() + k < width_ ? v : Floats{};
   }
 
  private:
+  template <class Term>
+  float sum_of(Term term) const {
+    Floats sums[4] = {};  // one would wait on itself
+    for (int k = 0; k < width_; k += 4 * kLanes) {
+      UNROLLED for (int i = 0; i < 4; ++i) sums[i] += term((*this)[k + i * kLanes]);
+    }
+    return total((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
   const float* x_;
   int width_;
   float mean_ = 0, factor_ = 1;
@@ -46,7 +52,7 @@ inline Floats rotate_lanes(Floats v) {
 
 // One depth block of `Count` vectors, into entry `at` of the operand.
 template <class T, int Count>
-inline void prepare_block(const Dense& dense, const Standardised& row, int first, const Operand& operand,
+inline void prepare_block(const Dense& dense, const Standardised row, int first, const Operand& operand,
                           size_t at) {
   using Input = typename T::Input;
   Input* out = (Input*)operand.values + at * kDepthBlock;
@@ -68,9 +74,8 @@ inline void prepare_block(const Dense& dense, const Standardised& row, int first
     Floats scale = InputTraits::step(splat(largest(peak)), splat(energy)), inverse = 1.f / scale;
     Ints sum{};
     UNROLLED for (int i = 0; i < Count; ++i) {
-      typedef Input Narrow __attribute__((vector_size(kLanes * sizeof(Input))));
       Ints level = nearest(v[i] * inverse);
-      store_as(out + i * kLanes, __builtin_convertvector(level, Narrow));
+      store(out + i * kLanes, level);
       sum += level;
     }
     operand.scales[at] = energy == energy ? scale[0] : energy;  // a NaN must reach the output

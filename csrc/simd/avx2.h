@@ -21,6 +21,12 @@ inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 inline Floats load(const uint16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 inline void store(uint16_t* p, Floats v) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(v, 0)); }
+inline __m128i shorts(Ints v) {
+  return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
+inline void store(int16_t* p, Ints v) { _mm_storeu_si128((__m128i*)p, shorts(v)); }
+inline void store(int8_t* p, Ints v) { _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(shorts(v), __m128i{})); }
+inline Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
 
 inline Ints dot_shorts(Ints sum, Ints w, Ints x) {
   return sum + (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x);

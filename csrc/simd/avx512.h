@@ -20,6 +20,9 @@ inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 inline Floats load(const uint16_t* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
 inline void store(uint16_t* p, Floats v) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(v, 0)); }
+inline void store(int16_t* p, Ints v) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16((__m512i)v)); }
+inline void store(int8_t* p, Ints v) { _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8((__m512i)v)); }
+inline Floats sqrt(Floats v) { return _mm512_sqrt_ps(v); }
 
 #ifdef __AVX512VNNI__
 constexpr int kByteOffset = 128;  // the instruction wants its weights unsigned

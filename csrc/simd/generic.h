@@ -28,6 +28,14 @@ inline void store(uint16_t* p, Floats v) {
   Ints bits = (((scaled & 0x0fffffff) + 0x1000) >> 13) | ((scaled >> 16) & 0x8000);
   for (int i = 0; i < kLanes; ++i) p[i] = bits[i];
 }
+template <class Narrow>
+inline void store(Narrow* p, Ints v) {
+  for (int i = 0; i < kLanes; ++i) p[i] = v[i];
+}
+inline Floats sqrt(Floats v) {
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+}
 
 // Each lane is a word of `Bits`-bit signed fields.
 template <int Bits>

@@ -15,7 +15,7 @@ from gpt2_kernels.machine import usable_memory
 
 SLICE = 192  # columns folded at once: the temporaries should stay in the second-level cache
 MOST_THREADS = 8  # each holds a band in memory
-JOBS_PER_TURN = 4  # per thread, between two pauses of `fill`
+JOBS_PER_TURN = 12  # per thread, between two pauses of `fill`
 
 
 class Packed:

@@ -82,7 +82,7 @@ class Table:
     def write(self, row: Row) -> None:
         if self._form == "json":
             return write_json(row)
-        for cells in [row.values()] if self._started else [row.keys(), row.values()]:
+        for cells in [[*row.values()]] if self._started else [[*row], [*row.values()]]:
             if self._form == "csv":
                 self._csv.writerow(map(_csv_cell, cells))
                 sys.stdout.flush()

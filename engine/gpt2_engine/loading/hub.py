@@ -1,6 +1,5 @@
 """Finds a model's files: on disk, in the Hugging Face cache, or else on the hub."""
 
-from collections.abc import Callable
 from fnmatch import fnmatch
 from os import PathLike
 from pathlib import Path
@@ -27,7 +26,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 def has_weights(folder: Path) -> bool:
     file = weight_file(folder)
-    return file is not None and all(shard.is_file() for shard in shards_of(file))
+    return (
+        file is not None
+        and (folder / "config.json").is_file()
+        and all(shard.is_file() for shard in shards_of(file))
+    )
 
 
 def locate(name: str | PathLike[str], revision: str | None = None, *, weights: bool = True) -> Path:
@@ -38,15 +41,14 @@ def locate(name: str | PathLike[str], revision: str | None = None, *, weights: b
     if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
         raise CheckpointError(f"there is no file or folder {str(name)!r}; check the path")
 
-    usable: Callable[[Path], bool] = has_weights if weights else has_tokenizer
-    cached = None
+    cached = _cached(name, revision)
+    usable = has_weights(cached) if weights else has_tokenizer(cached)
+    if usable and has_tokenizer(cached):
+        return cached
     try:
-        cached = _cached(name, revision)
-        if cached and usable(cached) and has_tokenizer(cached):
-            return cached
         return _download(name, revision, weights)
     except Exception as error:  # the hub client's errors have no common base
-        if cached and usable(cached):
+        if usable:
             return cached
         reason = " ".join(str(error).split())[:200]
         raise CheckpointError(
@@ -55,11 +57,13 @@ def locate(name: str | PathLike[str], revision: str | None = None, *, weights: b
         ) from error
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def _cached(name: str, revision: str | None) -> Path:
+    """By the cache's documented layout: the client's own look-up takes a tenth of a short run to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    repository, revision = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--")), revision or "main"
+    branch = repository / "refs" / revision
+    return repository / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:

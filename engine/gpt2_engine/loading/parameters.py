@@ -11,7 +11,7 @@ from gpt2_engine.weights import Config, Dense, Floats, Matrix, Weights
 WRAPPERS = re.compile(r"^((_orig_mod|module|transformer)\.)+")
 STALE_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
 ADAPTER_ADVICE = "merge it first: Engine.from_module(model.merge_and_unload())"
-BAND = 2048  # rows of a stored (out, in) matrix read at once
+BAND = 768  # rows of a stored (out, in) matrix read at once
 
 
 class Parameters:
