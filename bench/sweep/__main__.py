@@ -1,5 +1,6 @@
 import argparse
 import gc
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -53,6 +54,7 @@ def generator(
 def against_transformers() -> None:
     rows = []
     for cell in cells():
+        print(cell, file=sys.stderr, flush=True)
         with contestants(cell) as calls:
             first = alternate(calls, 1)  # a warm-up, unless it is long enough to stand alone
             ours, theirs = first if first[1][0] > 4 else alternate(calls, 2)

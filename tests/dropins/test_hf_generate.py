@@ -158,3 +158,14 @@ def test_the_window_matters_only_when_it_is_reached(fast, hf_tiny):
 def test_what_cannot_be_served_is_named(fast, options, named):
     with pytest.raises((NotImplementedError, ValueError), match=named):
         fast.generate(IDS, **{"max_new_tokens": 4} | options)
+
+
+def test_stop_strings_with_the_tokenizer_that_they_need(hf_gpt2):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    call = {
+        **tokenizer("Hello, my name is", return_tensors="pt"),
+        "tokenizer": tokenizer,
+        "max_new_tokens": 20,
+    }
+    tokens = accelerate(hf_gpt2).generate(**call, stop_strings=["a writer"])
+    assert tokenizer.decode(tokens[0]) == "Hello, my name is John. I'm a writer"

@@ -24,7 +24,12 @@ UNSERVED = {
     "encoder_attention_mask": "the engine has no cross-attention; use transformers' own model",
 }
 LOSS_KEYWORDS = ("num_items_in_batch", "shift_labels", "ignore_index")
-IDLE_KEYWORDS = {"return_dict", "cache_position", *LOSS_KEYWORDS}  # they do not reach GPT-2's blocks
+IDLE_KEYWORDS = {
+    "tokenizer",
+    "return_dict",
+    "cache_position",
+    *LOSS_KEYWORDS,
+}  # they do not reach GPT-2's blocks
 
 
 def body_source(model: Any) -> Module:

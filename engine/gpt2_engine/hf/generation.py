@@ -17,7 +17,7 @@ from gpt2_engine.hf.cache import CACHE_NAME, EngineCache, adopted
 from gpt2_engine.hf.plain_calls import engine_options
 from gpt2_engine.runtime.sequences import Sequence
 
-PLAIN_KEYWORDS = {CACHE_NAME, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+PLAIN_KEYWORDS = {CACHE_NAME, "attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer"}
 PER_STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 # `torch.set_num_threads` reaches the whole process; OpenMP's own setting is the calling thread's alone.
