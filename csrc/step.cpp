@@ -9,6 +9,7 @@ namespace {
 constexpr int kHeadRows = 96;     // more rows read the head less often; their logits should stay in cache
 constexpr int kTilesPerTask = 4;  // query tiles in an attention task: fewer balance better, more reuse keys
 constexpr int kRowsPerTask = 4;
+constexpr int kBandRows = 256;  // in a product task: more read the weights less often, fewer stay in cache
 // Up to this many rows, each thread prepares them all for itself: cheaper than a barrier and shared lines.
 constexpr int kPrivateRows = 12;
 
@@ -95,8 +96,12 @@ void Runner::dense(const Dense& dense, Rows in, int rows, Finish finish, Rows ou
         kernels.prepare(dense, offset(in, row).data, shared_, row);
     });
   }
-  pool.run(padded(dense.matrix.columns, kernels.panel) / kernels.panel, [&](int panel, int thread) {
-    kernels.product(dense, operand(dense, in, rows, thread), 0, rows, panel, finish, out);
+  const int panels = padded(dense.matrix.columns, kernels.panel) / kernels.panel;
+  const int bands = (rows + kBandRows - 1) / kBandRows;
+  pool.run(bands * panels, [&](int task, int thread) {
+    const int band = task / panels, first = band * rows / bands, end = (band + 1) * rows / bands;
+    kernels.product(dense, operand(dense, in, rows, thread), first, end - first, task % panels, finish,
+                    offset(out, first));
   });
 }
 
