@@ -8,9 +8,10 @@ from pathlib import Path
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
 from setuptools import Extension, setup
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprfchw"]
 X86 = {
+    "avx512_amd": ("avx512.h", [*AVX512, "-mavx512vnni", "-DGPT2_SPARE_ADDERS"]),
     "avx512_vnni": ("avx512.h", [*AVX512, "-mavx512vnni"]),
     "avx512": ("avx512.h", AVX512),
     "avx2": ("avx2.h", AVX2),

@@ -45,7 +45,7 @@ std::unique_ptr<OwnedRunner> make_runner(const std::string& isa, int width, int 
 }
 
 size_t block_bytes(const OwnedRunner& runner, size_t layers, bool half) {
-  return layers * runner.shape.heads * head_cache_bytes(runner.kernels, runner.shape.head_size(), half);
+  return layers * runner.shape.heads * runner.kernels.head_cache_bytes(runner.shape.head_size(), half);
 }
 
 Cache checked_cache(const OwnedRunner& runner, Array<uint8_t>& cache, size_t layers, bool half) {

@@ -21,10 +21,6 @@ Rows offset(Rows rows, size_t row, int column = 0) {
 
 }  // namespace
 
-size_t head_cache_bytes(const Kernels& kernels, int head_size, bool half) {
-  return size_t(head_size + padded(head_size, kernels.panel)) * kCacheBlock * (half ? 2 : 4);
-}
-
 Runner::Buffer::Buffer(int rows, int columns)
     : Rows{nullptr, size_t(padded(columns, kLogitPad)) + 16}, memory(rows * stride * sizeof(float)) {
   data = memory.as<float>();
@@ -36,7 +32,7 @@ Runner::OperandBuffer::OperandBuffer(size_t most_rows, int depth)
   values = memory.as<char>();
   scales = memory.as<float>() + most_rows * depth;
   levels = scales + blocks;
-  sums = reinterpret_cast<int32_t*>(levels + most_rows);
+  starts = reinterpret_cast<int32_t*>(levels + most_rows);
 }
 
 Runner::Runner(const Kernels& kernels, Shape shape, int threads)
@@ -117,7 +113,7 @@ const Operand& Runner::operand(const Dense& dense, Rows in, int rows, int thread
 
 void Runner::attention(const Cache& cache, int layer, float scale, const Batch& batch, bool wanted_only) {
   const int size = shape.head_size(), heads = shape.heads, longest = kTilesPerTask * kernels.tile_rows;
-  const size_t head_bytes = head_cache_bytes(kernels, size, cache.half);
+  const size_t head_bytes = kernels.head_cache_bytes(size, cache.half);
   auto pages = [&](const Span& span, int head) {
     return HeadCache{cache.data + (size_t(layer) * heads + head) * head_bytes, cache.block_bytes,
                      batch.blocks + span.first_block, size, cache.half};

@@ -64,8 +64,6 @@ struct Outputs {
   int most_alternatives;
 };
 
-size_t head_cache_bytes(const Kernels&, int head_size, bool half);
-
 // The threads and working memory for models of one shape. It trusts its arguments: the bindings check them.
 class Runner {
  public:

@@ -23,8 +23,21 @@ uint32_t read_memory(const char* data, size_t bytes) {
 }  // namespace
 
 namespace GPT2_ISA {
-extern const Kernels kernels{GPT2_NAME(GPT2_ISA), kPanel,  kTileRows, panel_bytes, pack,   unpack,    column,
-                             standardise,         prepare, product,   remember,    attend, shortlist, choose,
+extern const Kernels kernels{GPT2_NAME(GPT2_ISA),
+                             kPanel,
+                             kTileRows,
+                             panel_bytes,
+                             pack,
+                             unpack,
+                             column,
+                             standardise,
+                             prepare,
+                             product,
+                             head_cache_bytes,
+                             remember,
+                             attend,
+                             shortlist,
+                             choose,
                              read_memory};
 }
 }  // namespace gpt2

@@ -38,10 +38,10 @@ struct Dense {
 // The left side of a product, in the matrix's number format.
 struct Operand {
   int rows;
-  char* values;   // [depth block, row, kDepthBlock]
-  float* scales;  // [depth block, row]
-  int32_t* sums;  // [depth block, row]: cancels the offset of weights stored unsigned
-  float* levels;  // [row]
+  char* values;     // [depth block, row, kDepthBlock]
+  float* scales;    // [depth block, row]
+  int32_t* starts;  // [depth block, row]: the bits of what a sum starts from, to cancel an offset or pairing
+  float* levels;    // [row]
 };
 
 enum class Finish : int { store, add, gelu_tanh, gelu_erf, relu };
@@ -51,14 +51,13 @@ struct Rows {
   size_t stride;
 };
 
-// One attention head's view of the paged cache. Within a block it holds keys as [head size, kCacheBlock]
-// and then values as [kCacheBlock, head size rounded up to whole panels].
+// One attention head's view of the paged cache. pages.h has the layout.
 struct HeadCache {
   char* data;
   size_t block_bytes;
   const int32_t* blocks;
   int head_size;
-  bool half;  // fp16 instead of fp32
+  bool half;  // i16 instead of f32
 };
 
 // Applied in this order: add `bias`, push towards -inf by the factor `penalty`, subtract `cost`.
@@ -118,6 +117,7 @@ struct Kernels {
   void (*prepare)(const Dense&, const float* x, const Operand&, int row);
   // `out` points at the row of `first_row`, column 0.
   void (*product)(const Dense&, const Operand&, int first_row, int rows, int panel, Finish, Rows out);
+  size_t (*head_cache_bytes)(int head_size, bool half);  // in one block
   // Tokens first_slot .. first_slot + count of one sequence.
   void (*remember)(const HeadCache&, int first_slot, int count, Rows keys, Rows values);
   void (*attend)(const HeadCache&, int first_slot, int count, Rows queries, float scale, Rows out);

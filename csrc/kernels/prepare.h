@@ -50,6 +50,21 @@ inline Floats rotate_lanes(Floats v) {
   }
 }
 
+// The sum of x0 x1 over the paired steps of a block.
+template <class T, int Steps>
+inline typename T::Word pair_products(const void* block) {
+  using Sum = typename T::Sum;
+  const typename T::Word* words = (const typename T::Word*)block;
+  Sum pairs{};
+  UNROLLED for (int first = 0; first < Steps; first += kLanes) {
+    const int at = least(first, Steps - kLanes - 1);  // the last load stays inside the block
+    const Ints step = lane_numbers() + at;
+    const Ints leads = (step >= first) & (step % 3 == 0) & (step + 3 <= Steps);
+    pairs = T::dot(pairs, (Sum)(load_as<Ints>(words + at) & leads), load_as<Sum>(words + at + 1));
+  }
+  return total(pairs);
+}
+
 // One depth block of `Count` vectors, into entry `at` of the operand.
 template <class T, int Count>
 inline void prepare_block(const Dense& dense, const Standardised row, int first, const Operand& operand,
@@ -61,25 +76,31 @@ inline void prepare_block(const Dense& dense, const Standardised row, int first,
     int k = first + i * kLanes;
     v[i] = fma(row[k], load(dense.gain + k), load(dense.shift + k));
     if constexpr (T::rotated) v[i] = rotate_lanes(v[i]);
-    if constexpr (!T::integer) store(out + i * kLanes, v[i]);
+    if constexpr (!T::scaled) store(out + i * kLanes, v[i]);
   }
-  if constexpr (T::integer) {
+  if constexpr (T::scaled) {
     Floats peak{}, squares{};
     UNROLLED for (int i = 0; i < Count; ++i) {
       if (T::rotated && i % (kRotation / kLanes) == 0) butterflies<kRotation / kLanes>(v + i);
       peak = max(peak, abs(v[i])), squares = fma(v[i], v[i], squares);
     }
-    using InputTraits = Traits<T::rotated ? Format::i8 : Format::i16>;
+    using InputTraits = Traits<T::rotated ? Format::i8 : T::format>;
     float energy = total(squares);
-    Floats scale = InputTraits::step(splat(largest(peak)), splat(energy)), inverse = 1.f / scale;
-    Ints sum{};
+    Floats scale = InputTraits::unit(splat(largest(peak)), splat(energy)), inverse = 1.f / scale;
+    Words sum{};
     UNROLLED for (int i = 0; i < Count; ++i) {
-      Ints level = nearest(v[i] * inverse);
-      store(out + i * kLanes, level);
-      sum += level;
+      if constexpr (T::integer) {
+        Ints level = nearest(v[i] * inverse);
+        store(out + i * kLanes, level);
+        sum += (Words)level;
+      } else {
+        store(out + i * kLanes, v[i] * inverse);
+      }
     }
     operand.scales[at] = energy == energy ? scale[0] : energy;  // a NaN must reach the output
-    operand.sums[at] = total(sum);
+    if constexpr (T::offset != 0) operand.starts[at] = -T::offset * total(sum);
+    if constexpr (T::paired)
+      store_as(operand.starts + at, -pair_products<T, Count * kLanes / T::per_word>(out));
   }
 }
 

@@ -10,70 +10,85 @@ namespace gpt2 {
 namespace {
 
 // Far enough ahead to hide the memory's latency, near enough to stay in the first-level cache.
-constexpr int kPrefetchBytes = 16384;
+constexpr int kPrefetchBytes = 8192;
 
 // Walks ahead of the weights. The tiles that share a block share its prefetching too, so that the memory
 // stays busy for as long as the multipliers do.
 struct Prefetcher {
   const char* next;
   int pace;  // bytes per step
-  void step() {
-    __builtin_prefetch(next);
-    if constexpr (kStepBytes > 64) __builtin_prefetch(next + pace / 2);
-    next += pace;
+
+  // Many tiles need a line or two each, and pairing leaves no slot free for a needless prefetch.
+  template <int Steps>
+  void advance() {
+    UNROLLED for (int line = 0; line < Steps * kStepBytes; line += 64) {
+      if (Steps > 1 && line && line < 256 && line >= Steps * pace) break;
+      __builtin_prefetch(next + line);
+    }
+    next += Steps * pace;
   }
 };
 
 // sums[Rows, kPanel] += operand[at .. at + Rows] @ block
 template <class T, int Rows>
-inline void multiply_tile(const char* block, int steps, const Operand& operand, size_t at, float* sums,
-                          Prefetcher ahead) {
-  using Sum = std::conditional_t<T::integer, Ints, Floats>;
-  const typename T::Input* x = (const typename T::Input*)operand.values + at * kDepthBlock;
-  const char* weights = block + T::scale_bytes;
+INLINED void multiply_tile(const char* block, int steps, const Operand& operand, size_t at, float* sums,
+                           Prefetcher ahead) {
+  using Sum = typename T::Sum;
+  using Word = typename T::Word;
+  constexpr int kInputWords = kDepthBlock * sizeof(typename T::Input) / sizeof(Word);
+  constexpr int kParts = T::format == Format::i4 ? 2 : 1;  // a word of nibbles is two words of bytes
+  const Word* x = (const Word*)operand.values + at * kInputWords;
+  const Sum* weights = (const Sum*)(block + T::header_bytes);
+  auto input = [&](int r, int word) { return splat(x[r * kInputWords + word]); };
+
   Sum sum[Rows][kTileVectors];
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-      sum[r][v] = Sum{};
-      if constexpr (T::offset != 0) sum[r][v] = splat(-T::offset * operand.sums[at + r]);
+      sum[r][v] = T::paired || T::offset ? (Sum)splat(operand.starts[at + r]) : Sum{};
+      if constexpr (T::paired) sum[r][v] += load_as<Sum>(weights - kTileVectors + v);
     }
   }
-  do {
-    ahead.step();
-    // A word of nibbles is two words of bytes.
-    UNROLLED for (int part = 0; part < (T::format == Format::i4 ? 2 : 1); ++part) {
-      Sum w[kTileVectors];
-      UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-        w[v] = load_as<Sum>(weights + v * sizeof(Sum));
-        if constexpr (T::format == Format::i4) w[v] = (w[v] >> 4 * part) & 0x0f0f0f0f;
+  if constexpr (T::paired) {
+    for (; steps >= 3; steps -= 3, weights += 3 * kTileVectors, x += 3) {
+      ahead.advance<3>();
+      Sum w[3][kTileVectors];
+      UNROLLED for (int step = 0; step < 3; ++step) {
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) w[step][v] =
+            load_as<Sum>(weights + step * kTileVectors + v);
       }
       UNROLLED for (int r = 0; r < Rows; ++r) {
-        Sum input =
-            splat(load_as<std::conditional_t<T::integer, int32_t, float>>(x + r * kDepthBlock + 4 * part));
-        UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-          if constexpr (!T::integer) {
-            sum[r][v] = fma(w[v], input, sum[r][v]);
-          } else if constexpr (T::format == Format::i16) {
-            sum[r][v] = dot_shorts(sum[r][v], w[v], input);
-          } else {
-            sum[r][v] = dot_bytes(sum[r][v], w[v], input);
-          }
-        }
+        const Sum x0 = input(r, 0), x1 = input(r, 1);
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) sum[r][v] =
+            T::dot(sum[r][v], T::add(w[1][v], x0), T::add(w[0][v], x1));
+        const Sum x2 = input(r, 2);
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) sum[r][v] = T::dot(sum[r][v], w[2][v], x2);
       }
     }
-    weights += kStepBytes, x += T::per_word;
+  }
+  // No block's steps are a multiple of three.
+  do {
+    ahead.advance<1>();
+    UNROLLED for (int part = 0; part < kParts; ++part) {
+      Sum w[kTileVectors];
+      UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+        w[v] = load_as<Sum>(weights + v);
+        if constexpr (T::format == Format::i4) w[v] = (Sum)(((Words)w[v] << (part ? 0 : 4)) & 0xf0f0f0f0u);
+      }
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        const Sum word = input(r, part);
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) sum[r][v] = T::dot(sum[r][v], w[v], word);
+      }
+    }
+    weights += kTileVectors, x += kParts;
   } while (--steps);
 
   const float* input_scales = operand.scales + at;
   UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-    Floats scales = T::integer ? weight_scales(block, v) : Floats{};
+    Floats scales = T::scaled ? weight_scales(block, v) : Floats{};
     UNROLLED for (int r = 0; r < Rows; ++r) {
       float* out = sums + r * kPanel + v * kLanes;
-      if constexpr (T::integer) {
-        store(out, fma(to_floats(sum[r][v]), scales * input_scales[r], load(out)));
-      } else {
-        store(out, sum[r][v] + load(out));
-      }
+      const Floats part = __builtin_convertvector(sum[r][v], Floats);
+      store(out, T::scaled ? fma(part, scales * input_scales[r], load(out)) : part + load(out));
     }
   }
 }
@@ -90,7 +105,7 @@ __attribute__((noinline)) void multiply_panel(const char* block, int depth, cons
     const int steps = least(depth, kDepthBlock) / T::per_word;
     Prefetcher ahead{block + lead, pace};
     int row = 0;
-    if constexpr (2 * Height >= kTileRows && Height < kTileRows) {
+    if constexpr (2 * Height >= T::tile_rows && Height < T::tile_rows) {
       for (; row < taller_rows; row += Height + 1, ahead.next += steps * pace)
         multiply_tile<T, Height + 1>(block, steps, operand, at + row, sums + row * kPanel, ahead);
     }
@@ -124,9 +139,9 @@ void product(const Dense& dense, const Operand& operand, int first_row, int rows
         __builtin_prefetch(out.data + r * out.stride + panel * kPanel + c, 1);
   }
   // Tiles of equal height, give or take a row: a last tile of one or two rows would wait on its own sums.
-  const int tiles = (rows + kTileRows - 1) / kTileRows;
   with_format(matrix.format, [&](auto t) {
-    with_rows(rows / tiles, [&](auto height) {
+    const int tiles = (rows + t.tile_rows - 1) / t.tile_rows;
+    with_rows<t.tile_rows>(rows / tiles, [&](auto height) {
       multiply_panel<decltype(t), height>(matrix.data + panel * matrix.panel_bytes,
                                           round_up(matrix.depth, kPad), operand, first_row, rows, tiles,
                                           sums);

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C.
+// AVX2 with FMA.
 #pragma once
 
 #include <immintrin.h>
@@ -11,6 +11,7 @@ namespace {
 constexpr int kLanes = 8;
 constexpr int kTileVectors = 2, kTileRows = 6;  // 12 of 16 registers accumulate
 constexpr int kByteOffset = 0;
+constexpr bool kSpareAdders = false;
 
 using Floats = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
@@ -19,8 +20,6 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-inline Floats load(const uint16_t* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
-inline void store(uint16_t* p, Floats v) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(v, 0)); }
 inline __m128i shorts(Ints v) {
   return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
 }
@@ -28,6 +27,7 @@ inline void store(int16_t* p, Ints v) { _mm_storeu_si128((__m128i*)p, shorts(v))
 inline void store(int8_t* p, Ints v) { _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(shorts(v), __m128i{})); }
 inline Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
 
+inline Floats dot_floats(Floats sum, Floats w, Floats x) { return fma(w, x, sum); }
 inline Ints dot_shorts(Ints sum, Ints w, Ints x) {
   return sum + (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x);
 }

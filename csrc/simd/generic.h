@@ -9,6 +9,7 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kTileVectors = 4, kTileRows = 2;
 constexpr int kByteOffset = 0;
+constexpr bool kSpareAdders = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -17,17 +18,6 @@ inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
-
-// fp16 is fp32 with 13 fewer mantissa bits and an exponent that is 112 lower. Finite values only.
-inline Floats load(const uint16_t* p) {
-  Ints bits = {p[0], p[1], p[2], p[3]};
-  return (Floats)((Ints)((Floats)((bits & 0x7fff) << 13) * 0x1p112f) | ((bits > 0x7fff) & INT32_MIN));
-}
-inline void store(uint16_t* p, Floats v) {
-  Ints scaled = (Ints)(v * 0x1p-112f);
-  Ints bits = (((scaled & 0x0fffffff) + 0x1000) >> 13) | ((scaled >> 16) & 0x8000);
-  for (int i = 0; i < kLanes; ++i) p[i] = bits[i];
-}
 template <class Narrow>
 inline void store(Narrow* p, Ints v) {
   for (int i = 0; i < kLanes; ++i) p[i] = v[i];
@@ -45,6 +35,7 @@ inline Ints dot_fields(Ints sum, Ints w, Ints x) {
     sum += ((Ints)((Words)w << up) >> (32 - Bits)) * ((Ints)((Words)x << up) >> (32 - Bits));
   return sum;
 }
+inline Floats dot_floats(Floats sum, Floats w, Floats x) { return fma(w, x, sum); }
 inline Ints dot_bytes(Ints sum, Ints w, Ints x) { return dot_fields<8>(sum, w, x); }
 inline Ints dot_shorts(Ints sum, Ints w, Ints x) { return dot_fields<16>(sum, w, x); }
 

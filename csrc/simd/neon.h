@@ -11,6 +11,7 @@ namespace {
 constexpr int kLanes = 4;
 constexpr int kTileVectors = 4, kTileRows = 5;  // 20 of 32 registers accumulate
 constexpr int kByteOffset = 0;
+constexpr bool kSpareAdders = false;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -19,8 +20,6 @@ inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
-inline Floats load(const uint16_t* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
-inline void store(uint16_t* p, Floats v) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 inline void store(int16_t* p, Ints v) { vst1_s16(p, vmovn_s32(v)); }
 inline void store(int8_t* p, Ints v) {
   const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(v), int16x4_t{}));
@@ -28,6 +27,7 @@ inline void store(int8_t* p, Ints v) {
 }
 inline Floats sqrt(Floats v) { return vsqrtq_f32(v); }
 
+inline Floats dot_floats(Floats sum, Floats w, Floats x) { return fma(w, x, sum); }
 inline Ints dot_bytes(Ints sum, Ints w, Ints x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 inline Ints dot_shorts(Ints sum, Ints w, Ints x) {
   int16x8_t a = (int16x8_t)w, b = (int16x8_t)x;

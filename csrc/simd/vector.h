@@ -7,6 +7,7 @@
 
 // Tile loops must unroll completely, or their accumulators stay in memory.
 #define UNROLLED _Pragma("GCC unroll 32")
+#define INLINED __attribute__((always_inline)) inline
 
 namespace gpt2 {
 namespace {
