@@ -188,7 +188,7 @@ void bind_runner(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Query, want, token, temperature, top_p, min_p, top_k, logprobs, first_edit, edits,
                        noise_row, key);
   PYBIND11_NUMPY_DTYPE(Edit, token, bias, penalty, cost);
-  PYBIND11_NUMPY_DTYPE(Answer, token, rank, logprob, entropy);
+  PYBIND11_NUMPY_DTYPE(Answer, token, rank, logprob, entropy, lead);
   PYBIND11_NUMPY_DTYPE(Alternative, token, logprob);
   module.attr("SPAN") = py::dtype::of<Span>();
   module.attr("QUERY") = py::dtype::of<Query>();

@@ -15,8 +15,20 @@ constexpr int kPrivateRows = 12;
 
 int deepest(Shape shape) { return padded(std::max(shape.width, shape.inner), kDepthBlock); }
 
+int pieces(int whole, int piece) { return (whole + piece - 1) / piece; }
+
 Rows offset(Rows rows, size_t row, int column = 0) {
   return {rows.data + row * rows.stride + column, rows.stride};
+}
+
+// Runs body(first row, rows, part, thread) for each band of the rows and each part of the columns.
+template <class Body>
+void in_bands(Pool& pool, int rows, int parts, const Body& body) {
+  const int bands = pieces(rows, kBandRows);
+  pool.run(bands * parts, [&](int task, int thread) {
+    const int band = task / parts, first = band * rows / bands;
+    body(first, (band + 1) * rows / bands - first, task % parts, thread);
+  });
 }
 
 }  // namespace
@@ -45,6 +57,8 @@ Runner::Runner(const Kernels& kernels, Shape shape, int threads)
       expanded(kMaxRows, shape.inner),
       logits_(kHeadRows, shape.vocab),
       choice_scratch_(threads, kChoiceScratch * padded(shape.vocab, kLogitPad)),
+      bands_(threads * kBandRows, kLogitPad),
+      summaries_(sizeof(Summary) * kMaxRows * pieces(shape.vocab, kLogitPad)),
       shared_(kMaxRows, deepest(shape)) {
   for (int thread = 0; thread < threads; ++thread) private_.emplace_back(kPrivateRows, deepest(shape));
 }
@@ -62,6 +76,11 @@ void Runner::step(const Model& model, const Cache& cache, const Batch& batch, co
     dense(layer.expand, residual, rows, model.activation, expanded);
     dense(layer.contract, expanded, rows, Finish::add, residual);
   }
+  auto is_score = [](const Query& query) {
+    return query.want == kWantToken && query.token >= 0 && query.logprobs == 0;
+  };
+  if (rows && std::all_of(batch.queries, batch.queries + rows, is_score))
+    return score(model.head, batch.queries, rows, outputs.answers);
   answer(model, batch, rows, outputs);
 }
 
@@ -82,22 +101,22 @@ int Runner::embed(const Model& model, const Batch& batch) {
 
 void Runner::dense(const Dense& dense, Rows in, int rows, Finish finish, Rows out) {
   if (rows == 0) return;
+  begin_product(dense, in, rows);
+  in_bands(pool, rows, pieces(dense.matrix.columns, kernels.panel),
+           [&](int first, int count, int panel, int thread) {
+             kernels.product(dense, operand(dense, in, rows, thread), first, count, panel, finish,
+                             offset(out, first, panel * kernels.panel));
+           });
+}
+
+void Runner::begin_product(const Dense& dense, Rows in, int rows) {
   ++product_number_;
-  // Moments are summed by one thread, in order.
-  if (rows > kPrivateRows || dense.moments) {
-    shared_.start(rows, product_number_);
-    const int per_task = dense.moments ? rows : kRowsPerTask;
-    pool.run((rows + per_task - 1) / per_task, [&](int task, int) {
-      for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
-        kernels.prepare(dense, offset(in, row).data, shared_, row);
-    });
-  }
-  const int panels = padded(dense.matrix.columns, kernels.panel) / kernels.panel;
-  const int bands = (rows + kBandRows - 1) / kBandRows;
-  pool.run(bands * panels, [&](int task, int thread) {
-    const int band = task / panels, first = band * rows / bands, end = (band + 1) * rows / bands;
-    kernels.product(dense, operand(dense, in, rows, thread), first, end - first, task % panels, finish,
-                    offset(out, first));
+  if (rows <= kPrivateRows && !dense.moments) return;
+  shared_.start(rows, product_number_);
+  const int per_task = dense.moments ? rows : kRowsPerTask;  // moments are summed by one thread, in order
+  pool.run(pieces(rows, per_task), [&](int task, int) {
+    for (int row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row)
+      kernels.prepare(dense, offset(in, row).data, shared_, row);
   });
 }
 
@@ -143,8 +162,9 @@ void Runner::attention(const Cache& cache, int layer, float scale, const Batch& 
     pool.run(heads * batch.span_count,
              [&](int task, int) { remember(batch.spans[task % batch.span_count], task / batch.span_count); });
   pool.run(heads * run_count, [&](int task, int) {
-    const int head = task / run_count;
-    const QueryRun& run = runs[task % run_count];
+    // A sequence's heads lie side by side in memory, but the runs of a long one share a head's keys.
+    const int head = one_run_each ? task % heads : task / run_count;
+    const QueryRun& run = runs[one_run_each ? task / heads : task % run_count];
     if (one_run_each) remember(*run.span, head);
     kernels.attend(pages(*run.span, head), run.slot, run.count, offset(qkv, run.in_row, head * size), scale,
                    offset(attended, run.out_row, head * size));
@@ -178,7 +198,7 @@ void Runner::answer(const Model& model, const Batch& batch, int rows, const Outp
   }
 
   for (int first = 0, count; first < head_rows; first += count) {
-    count = (head_rows - first) / ((head_rows - first + kHeadRows - 1) / kHeadRows);
+    count = (head_rows - first) / pieces(head_rows - first, kHeadRows);
     const Rows in = offset(residual, first);
     dense(model.screen ? *model.screen : model.head, in, count, Finish::store, logits_);
     pool.run(count, [&](int row, int thread) {
@@ -195,12 +215,42 @@ void Runner::answer(const Model& model, const Batch& batch, int rows, const Outp
         const int32_t* tokens;
         for (int i = 0, listed = kernels.shortlist(choice, &tokens), done = -1; i < listed; ++i)
           if (const int panel = tokens[i] / kernels.panel; panel != done)
-            kernels.product(model.head, input, row, 1, done = panel, Finish::store, offset(logits_, row));
+            kernels.product(model.head, input, row, 1, done = panel, Finish::store,
+                            offset(logits_, row, panel * kernels.panel));
       }
       outputs.answers[number] =
           kernels.choose(choice, outputs.alternatives + number * outputs.most_alternatives);
     });
   }
+}
+
+// The head and its reductions in one pass: logits are summarised while they are in the core's own cache.
+void Runner::score(const Dense& head, const Query* queries, int rows, Answer* answers) {
+  const int parts = pieces(shape.vocab, kLogitPad), panel = kernels.panel;
+  Summary* summaries = summaries_.as<Summary>();  // [part, row]
+  float own[kMaxRows];
+  auto multiply = [&](int first, int count, int column, int thread) {
+    kernels.product(head, operand(head, residual, rows, thread), first, count, column / panel, Finish::store,
+                    offset(bands_, size_t(thread) * kBandRows, column % kLogitPad));
+  };
+
+  begin_product(head, residual, rows);
+  pool.run(rows, [&](int row, int thread) {
+    const int token = queries[row].token;
+    multiply(row, 1, token - token % panel, thread);
+    own[row] = bands_[thread * kBandRows][token % kLogitPad];
+  });
+  in_bands(pool, rows, parts, [&](int first, int count, int part, int thread) {
+    const int start = part * kLogitPad, columns = std::min(kLogitPad, shape.vocab - start);
+    for (int column = start; column < start + columns; column += panel)
+      multiply(first, count, column, thread);
+    for (int row = 0; row < count; ++row)
+      summaries[part * rows + first + row] =
+          kernels.summarise(bands_[thread * kBandRows + row], columns, own[first + row]);
+  });
+  pool.run(rows, [&](int row, int) {
+    answers[row] = kernels.conclude(summaries + row, rows, parts, queries[row].token, own[row]);
+  });
 }
 
 uint32_t Runner::read(const char* data, size_t bytes) {

@@ -103,13 +103,16 @@ class Runner {
     uint64_t product_number = 0;  // of the product whose input it holds
   };
 
+  void begin_product(const Dense&, Rows in, int rows);
   // The prepared input of the latest product.
   const Operand& operand(const Dense&, Rows in, int rows, int thread);
   int embed(const Model&, const Batch&);
   int keep_wanted(const Batch&);
   void answer(const Model&, const Batch&, int rows, const Outputs&);
+  void score(const Dense& head, const Query*, int rows, Answer*);
 
-  const Buffer logits_, choice_scratch_;
+  const Buffer logits_, choice_scratch_, bands_;
+  const Memory summaries_;
   OperandBuffer shared_;
   std::deque<OperandBuffer> private_;  // per thread
   uint64_t product_number_ = 0;

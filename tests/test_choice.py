@@ -51,6 +51,7 @@ def test_the_kernel_follows_the_specification(monkeypatch, isa):
         expected, (actual,) = answer(logits.rows[0], query), chosen.answers
         assert actual[:2] == expected[:2]
         assert actual[2:4] == pytest.approx(expected[2:4], abs=1e-5)
+        assert actual.lead == pytest.approx(expected.lead, abs=1e-4)
         assert dict(actual.alternatives) == pytest.approx(dict(expected.alternatives), abs=1e-5)
 
     check()

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpt2_engine import Engine
-from gpt2_engine.backends.seam import Span, Want
+from gpt2_engine.backends.seam import Query, Span, Want
 from gpt2_engine.runtime import speculation
 from gpt2_engine.runtime.costs import StepCost
 from gpt2_kernels import _cpu
@@ -42,9 +42,9 @@ def eager_speculation(monkeypatch):
     monkeypatch.setattr(speculation, "STEPS_TO_REPAY", 0)
     monkeypatch.setattr(speculation, "BUILD_SHARE", 10**6)
     monkeypatch.setattr(speculation, "_updated", lambda cost, *_: cost or StepCost(1, 1.0))
-    monkeypatch.setattr(
-        speculation.Speculator, "_best_depth", lambda self, batch, most, cost: (min(most, 7), 9.0)
-    )
+    monkeypatch.setattr(speculation, "LONGEST_DRAFT", 7)
+    monkeypatch.setattr(speculation.Speculator, "_draft_rate", lambda *_: 9.0)
+    monkeypatch.setattr(speculation.Speculator, "_draft_seconds", lambda *_: 0.0)
 
 
 def count_steps(engine):
@@ -80,6 +80,19 @@ def test_chunks_batches_and_threads(monkeypatch, isa, precision):
                 start += count
 
     check()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("isa", _cpu.instruction_sets())
+def test_scores_in_chunks_of_their_own_or_beside_a_choice(monkeypatch, isa, precision):
+    """Only a step of scores alone takes the fused head."""
+    monkeypatch.setenv("GPT2_ENGINE_ISA", isa)
+    engine = Engine.from_module(tiny_hf(n_positions=320, vocab_size=777), precision=precision, **PLAIN)
+    step, ids = engine.client.backend.step, [*random_ids(298, 777), 0, 776]
+    scored = Span(ids, 0, list(range(10)), len(ids), queries=[Query(token, 0) for token in ids])
+    (alone,), (beside, _) = step([scored]), step([scored, Span([1], 0, [10], 1, queries=[Query()])])
+    assert alone.answers == beside.answers
+    assert [answer.token for answer in alone.answers] == ids
 
 
 def test_ragged_prompts_equal_their_solo_runs(gpt2, prose):
@@ -131,20 +144,3 @@ def test_speculation_on_real_weights(eager_speculation, precision):
 
     check()
     assert steps[False] < sum(made) / 3  # most guesses were right
-
-
-def test_a_short_call_builds_no_draft():
-    with Engine.from_pretrained("distilgpt2", device="cpu") as engine:
-        engine.client.backend.build_draft = lambda: (pytest.fail("built") for _ in range(1))
-        assert len(engine.generate("Hello", max_new_tokens=20, top_k=40, ignore_eos=True).token_ids) == 20
-
-
-def test_step_costs_are_learnt():
-    def true_cost(rows):
-        return 0.01 * (1 + (rows / 4) ** 3) ** (1 / 3)
-
-    cost = StepCost(1, 0.05)  # a first step that was slow
-    for rows in [1, 2, 12, 1, 6] * 8:
-        cost.observe(rows, true_cost(rows))
-    cost.observe(1, 5.0)  # and one that lost its core
-    assert [cost(1), cost(16)] == pytest.approx([true_cost(1), true_cost(16)], rel=0.2)

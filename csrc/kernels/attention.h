@@ -35,7 +35,7 @@ struct Tile {
   Floats at(int q, int v) const { return __builtin_convertvector(sum[q][v], Floats); }
 };
 
-// One query's softmax so far.
+// One query's softmax so far. A stretch of `length` scores passes through its three methods, in place.
 template <class T>
 struct Softmax {
   float top = -kInfinity;
@@ -43,15 +43,20 @@ struct Softmax {
   float decay;     // the latest stretch's factor for what came before it
   float unit = 1;  // of its weights
 
-  // Turns `length` scores, of which `visible` count, into weights of type T::Input, in place.
-  void absorb(float* scores, int length, int visible, const float* value_units) {
-    for (int i = visible < 0 ? 0 : visible / kLanes * kLanes; i < length; i += kLanes)
+  void find_top(float* scores, int length, int visible) {
+    for (int i = visible < 0 ? 0 : visible / kLanes * kLanes; i < round_up(length, kPanel); i += kLanes)
       store(scores + i, lane_numbers() + i < visible ? load(scores + i) : splat(-kInfinity));
     Floats peak = splat(top);
-    for (int i = 0; i < length; i += kLanes) peak = max(peak, load(scores + i));
-    const float before = top, now = top = largest(peak);
-    const Floats factor = exp(splat(before - now));
-    Floats sum = mass * factor, heaviest{}, burden{};
+    for (int i = 0; i < length; i += 2 * kLanes)
+      peak = max(peak, max(load(scores + i), load(scores + i + kLanes)));
+    const float before = top;
+    top = largest(peak), decay = exp(splat(before - top))[0];
+  }
+
+  // In integers, a weight also carries the unit of its value.
+  void weigh(float* scores, int length, const float* value_units) {
+    const float now = top;
+    Floats sum = mass * decay, heaviest{}, burden{};
     for (int i = 0; i < length; i += kLanes) {
       Floats weight = exp(load(scores + i) - now);
       sum += weight;
@@ -59,16 +64,19 @@ struct Softmax {
         weight *= load(value_units + i), heaviest = max(heaviest, weight), burden += weight;
       store(scores + i, weight);
     }
-    mass = sum, decay = factor[0];
+    mass = sum;
     if constexpr (T::integer) {
       constexpr float kMostBurden = INT32_MAX / kValuePeak - kStretch;  // so that no sum overflows
       const Floats fits =
           max(splat(largest(heaviest) * (1.f / 32767)), splat(total(burden) * (1 / kMostBurden)));
-      const Floats units = max(splat(0x1p-100f), fits), inverse = 1.f / units;  // this order keeps a NaN
-      for (int i = 0; i < length; i += kLanes)
-        store((int16_t*)scores + i, nearest(load(scores + i) * inverse));
-      unit = units[0];
+      unit = max(splat(0x1p-100f), fits)[0];  // this operand order keeps a NaN
     }
+  }
+
+  void narrow(float* weights, int length) const {
+    const float inverse = 1 / unit;
+    for (int i = 0; i < length; i += kLanes)
+      store((int16_t*)weights + i, nearest(load(weights + i) * inverse));
   }
 };
 
@@ -104,8 +112,11 @@ __attribute__((noinline)) void attend_tile(const HeadCache& cache, int first_slo
             store(scores[q] + at - start, tile.at(q, v) * (key_units * score_units[q]));
       }
     }
-    for (int q = 0; q < Queries; ++q)
-      softmax[q].absorb(scores[q], stop - start, first_slot + q + 1 - start, value_units);
+    // Pass by pass, so that no query waits for its own reductions.
+    const int length = stop - start;
+    for (int q = 0; q < Queries; ++q) softmax[q].find_top(scores[q], length, first_slot + q + 1 - start);
+    for (int q = 0; q < Queries; ++q) softmax[q].weigh(scores[q], length, value_units);
+    for (int q = 0; q < Queries && T::integer; ++q) softmax[q].narrow(scores[q], length);
     for (int d = 0; d < size; d += kPanel) {
       Tile<T, Queries> tile;
       for (int slot = start; slot < stop; slot += kCacheBlock) {

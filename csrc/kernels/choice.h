@@ -2,11 +2,10 @@
 #pragma once
 
 #include "select.h"
+#include "statistics.h"
 
 namespace gpt2 {
 namespace {
-
-constexpr float kHuge = 3e38f;
 
 // Standard Gumbel noise as a function of (key, token), as gpt2_engine/backends/choice.py defines it.
 inline Floats gumbel(uint64_t key, Ints tokens) {
@@ -40,10 +39,12 @@ class Chooser {
   }
 
   Answer answer(Alternative* alternatives) {
-    if (!finite()) return {-1, 0, 0, 0};
-    Answer answer{query_.token, 0, 0, 0};
-    if (answer.token < 0) with_edits([&] { answer.token = pick(); });
-    if (query_.logprobs >= 0) describe(answer, alternatives);
+    if (!finite()) return {-1, 0, 0, 0, 0};
+    Winner winner{query_.token, kInfinity};
+    if (winner.token < 0) with_edits([&] { winner = pick(); });
+    Answer answer =
+        query_.logprobs < 0 ? Answer{winner.token, 0, 0, 0, 0} : describe(winner.token, alternatives);
+    answer.lead = winner.lead;
     return answer;
   }
 
@@ -95,11 +96,11 @@ class Chooser {
     return given;
   }
 
-  int pick() {
+  Winner pick() {
     if (query_.temperature == 0) return row_.argmax([&](int i) { return load(row_.values + i); });
     Candidates list = query_.top_k ? row_.best(query_.top_k, room_, spare_) : row_;
     const float top = list.top();
-    if (top == -kInfinity) return 0;  // every token is banned: as argmax would have it
+    if (top == -kInfinity) return {0, 0};  // every token is banned: as argmax would have it
     auto weigh = [&] {
       for (int i = 0; i < list.count; i += kLanes) store(spare_ + i, exp(tempered(list, i, top)));
       return list.weight_from(-kInfinity, spare_);
@@ -113,35 +114,28 @@ class Chooser {
       list = list.from(list.floor_for(need < left ? need : left, spare_), room_);
     }
     if (query_.min_p > 0) list = list.from(floor_at(query_.min_p), room_);
-    return list.argmax([&](int i) { return tempered(list, i, top) + noise(list, i); });
+    const Winner winner = list.argmax([&](int i) { return tempered(list, i, top) + noise(list, i); });
+    return {winner.token, winner.lead * query_.temperature};
   }
 
-  void describe(Answer& answer, Alternative* alternatives) {
-    const float top = row_.top(), own = row_.values[answer.token];
-    // Partial sums keep 50,000 small terms from being rounded against one large one.
-    Floats mass{}, moment{};
-    Ints above{};
-    for (int first = 0; first < stride_; first += kLogitPad) {
-      Floats part{};
-      for (int i = first; i < first + kLogitPad; i += kLanes) {
-        Floats logits = load(row_.values + i), below = max(logits - top, splat(-kHuge)), weight = exp(below);
-        part += weight, moment = fma(weight, below, moment), above -= logits > own;
-      }
-      mass += part;
-    }
-    const float log_mass = __builtin_logf(total(mass));
-    answer.rank = 1 + total(above);
-    answer.logprob = own - top - log_mass;
-    answer.entropy = log_mass - total(moment) / total(mass);
-    if (!query_.logprobs) return;
+  Answer describe(int token, Alternative* alternatives) {
+    const float own = row_.values[token];
+    Summary* parts = (Summary*)spare_;
+    for (int first = 0; first < stride_; first += kLogitPad)
+      parts[first / kLogitPad] = summarise(row_.values + first, row_.count - first, own);
+    const Statistics statistics(parts, 1, stride_ / kLogitPad);
+    if (query_.logprobs) list_best(statistics, alternatives);
+    return statistics.about(token, own);
+  }
 
+  void list_best(const Statistics& statistics, Alternative* alternatives) {
     const Candidates list = row_.best(query_.logprobs, room_, spare_);
     const float floor = list.floor_for(query_.logprobs);
     int written = 0;
     for (int ties = 0; ties < 2; ++ties)
       for (int i = 0; i < list.count && written < query_.logprobs; ++i)
         if ((list.values[i] == floor) == ties)
-          alternatives[written++] = {list.tokens[i], list.values[i] - top - log_mass};
+          alternatives[written++] = {list.tokens[i], statistics.logprob(list.values[i])};
   }
 
   const Choice& choice_;

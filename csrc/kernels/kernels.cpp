@@ -38,6 +38,8 @@ extern const Kernels kernels{GPT2_NAME(GPT2_ISA),
                              attend,
                              shortlist,
                              choose,
+                             summarise,
+                             conclude,
                              read_memory};
 }
 }  // namespace gpt2

@@ -84,11 +84,18 @@ struct Answer {
   int32_t token;  // -1 if the logits are not finite
   int32_t rank;   // 1 for the likeliest token
   float logprob, entropy;
+  float lead;  // of a chosen token over the runner-up, in logits
 };
 
 struct Alternative {
   int32_t token;
   float logprob;
+};
+
+// Of kLogitPad logits, with each taken as its distance d below the top one.
+struct Summary {
+  float top, mass, moment;  // the sums of exp(d) and of d exp(d)
+  int32_t above;            // how many beat the scored token
 };
 
 // One row of logits on its way to an Answer.
@@ -115,7 +122,7 @@ struct Kernels {
   void (*column)(const Matrix&, int column, float* out);
   void (*standardise)(const float* x, int width, float epsilon, float* out);
   void (*prepare)(const Dense&, const float* x, const Operand&, int row);
-  // `out` points at the row of `first_row`, column 0.
+  // `out` points at the row of `first_row`, and the panel's first column.
   void (*product)(const Dense&, const Operand&, int first_row, int rows, int panel, Finish, Rows out);
   size_t (*head_cache_bytes)(int head_size, bool half);  // in one block
   // Tokens first_slot .. first_slot + count of one sequence.
@@ -124,6 +131,9 @@ struct Kernels {
   // Lists, in rising order, tokens among which the choice will fall even if the logits are rough.
   int (*shortlist)(const Choice&, const int32_t** tokens);
   Answer (*choose)(const Choice&, Alternative* alternatives);
+  // `own` is the logit of the scored token.
+  Summary (*summarise)(const float* logits, int count, float own);
+  Answer (*conclude)(const Summary* parts, size_t stride, int count, int token, float own);
   uint32_t (*read)(const char* data, size_t bytes);  // streams memory, to measure bandwidth
 };
 

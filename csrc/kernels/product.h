@@ -116,7 +116,8 @@ __attribute__((noinline)) void multiply_panel(const char* block, int depth, cons
 
 // 0.5 (1 + tanh u) is the logistic function of 2u.
 inline Floats gelu_tanh(Floats x) {
-  return x / (1.f + exp(x * fma(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f))));
+  const Floats minus_2u = x * fma(x * x, splat(-2 * 0.7978845608f * 0.044715f), splat(-2 * 0.7978845608f));
+  return x / (1.f + exp(min(splat(80.f), minus_2u)));
 }
 
 // The normal tail by Abramowitz and Stegun's formula 7.1.26, good to 1e-7.
@@ -135,8 +136,7 @@ void product(const Dense& dense, const Operand& operand, int first_row, int rows
   for (int r = 0; r < rows; ++r) {
     UNROLLED for (int c = 0; c < kPanel; c += kLanes) store(sums + r * kPanel + c, Floats{});
     // Another core may hold the output's lines; taking them back overlaps with the product.
-    UNROLLED for (int c = 0; c < kPanel; c += 16)
-        __builtin_prefetch(out.data + r * out.stride + panel * kPanel + c, 1);
+    UNROLLED for (int c = 0; c < kPanel; c += 16) __builtin_prefetch(out.data + r * out.stride + c, 1);
   }
   // Tiles of equal height, give or take a row: a last tile of one or two rows would wait on its own sums.
   with_format(matrix.format, [&](auto t) {
@@ -148,12 +148,14 @@ void product(const Dense& dense, const Operand& operand, int first_row, int rows
     });
   });
 
+  Floats bias[kTileVectors];
+  UNROLLED for (int v = 0; v < kTileVectors; ++v) bias[v] = load(dense.bias + panel * kPanel + v * kLanes);
+  const float* levels = operand.levels + first_row;
   auto write = [&](auto function) {
     for (int r = 0; r < rows; ++r) {
       UNROLLED for (int c = 0; c < kPanel; c += kLanes) {
-        float* y = out.data + r * out.stride + panel * kPanel + c;
-        Floats sum = load(sums + r * kPanel + c) + load(dense.bias + panel * kPanel + c);
-        store(y, function(sum + operand.levels[first_row + r], y));
+        float* y = out.data + r * out.stride + c;
+        store(y, function(load(sums + r * kPanel + c) + bias[c / kLanes] + levels[r], y));
       }
     }
   };

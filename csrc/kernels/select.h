@@ -7,6 +7,11 @@
 namespace gpt2 {
 namespace {
 
+struct Winner {
+  int token;
+  float lead;  // over the second-best score
+};
+
 // Values, padded to whole vectors with -inf, and the tokens they belong to, in rising order.
 struct Candidates {
   float* values;
@@ -71,17 +76,19 @@ struct Candidates {
 
   // The token with the highest score(i), the lowest on a tie.
   template <class Score>
-  int argmax(Score score) const {
-    Floats best = splat(-kInfinity);
+  Winner argmax(Score score) const {
+    Floats best = splat(-kInfinity), second = best;
     Ints where{};
     for (int i = 0; i < count; i += kLanes) {
       Floats scores = score(i);
       where = scores > best ? splat(i) : where;
-      best = max(scores, best);
+      second = max(min(scores, best), second), best = max(scores, best);
     }
-    Ints index = best == largest(best) ? where + lane_numbers() : splat(INT32_MAX);
+    const float top = largest(best);
+    Ints index = best == top ? where + lane_numbers() : splat(INT32_MAX);
     int first = reduce(index, [](Ints a, Ints b) { return a < b ? a : b; });
-    return tokens ? tokens[first] : first;
+    const float runner_up = largest(index == first ? second : best);
+    return {tokens ? tokens[first] : first, top > runner_up ? top - runner_up : 0};
   }
 };
 

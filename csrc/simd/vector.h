@@ -75,16 +75,16 @@ inline float largest(Floats v) {
 constexpr float kRounder = 0x1.8p23f;
 inline Ints nearest(Floats v) { return (Ints)((Words)(v + kRounder) - (Words)splat(kRounder)); }
 
-// Within 2 units in the last place; exactly 1 at 0, and exactly 0 below -87.
+// For x up to 88. Within 2e-7 + 2e-8 |x| of its size; exactly 1 at 0, and exactly 0 below -88.
 inline Floats exp(Floats x) {
-  Floats bounded = min(splat(87.f), max(splat(-87.f), x));  // this operand order keeps a NaN
-  Floats shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
-  Floats n = shifted - kRounder;
-  Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
-  Floats p = fma(splat(1.f / 720), r, splat(1.f / 120));
-  p = fma(fma(fma(p, r, splat(1.f / 24)), r, splat(1.f / 6)), r, splat(0.5f));
-  p = fma(fma(p, r, splat(1.f)), r, splat(1.f));
-  return x < -87.f ? Floats{} : p * (Floats)(((Words)shifted << 23) + 0x3f800000u);
+  constexpr float kLog2E = 1.44269504f, kBiased = kRounder + 127;
+  x = max(splat(-88.f), x);  // this operand order keeps a NaN
+  const Floats exponent = fma(x, splat(kLog2E), splat(kBiased));
+  const Floats r = fma(x, splat(kLog2E), kBiased - exponent);
+  // The minimax polynomial for 2^r between -1/2 and 1/2.
+  Floats p = fma(fma(splat(0.00132647272f), r, splat(0.00967151281f)), r, splat(0.0555073374f));
+  p = fma(fma(fma(p, r, splat(0.240222421f)), r, splat(0.693146978f)), r, splat(1.f));
+  return p * (Floats)((Words)exponent << 23);
 }
 
 // For positive normal x = m * 2^e with m near 1, log m = 2 atanh((m - 1) / (m + 1)).

@@ -29,9 +29,9 @@ def answer(logits: Floats, query: Query) -> Answer:
     if not np.isfinite(logits).all():
         return Answer(-1)
     with np.errstate(over="ignore", invalid="ignore"):
-        token = query.token if query.token >= 0 else _choose(logits, query)
+        token, lead = (query.token, np.inf) if query.token >= 0 else _winner(_scores(logits, query))
     if query.logprobs < 0:
-        return Answer(token)
+        return Answer(token, lead=lead)
     logprobs = logits.astype(np.float64) - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     best = np.argsort(-logits, kind="stable")[: query.logprobs] if query.logprobs else np.empty(0, int)
@@ -40,11 +40,19 @@ def answer(logits: Floats, query: Query) -> Answer:
         rank=1 + int((logits > logits[token]).sum()),
         logprob=float(logprobs[token]),
         entropy=float(-(np.exp(logprobs) * logprobs).sum()),
+        lead=lead,
         alternatives=[(int(other), float(logprobs[other])) for other in best],
     )
 
 
-def _choose(logits: Floats, query: Query) -> int:
+def _winner(scores: NDArray[np.floating]) -> tuple[int, float]:
+    token = int(scores.argmax())
+    top, second = scores[token], np.delete(scores, token).max(initial=-np.inf)
+    return token, float(top - second) if top > second else 0.0
+
+
+def _scores(logits: Floats, query: Query) -> NDArray[np.floating]:
+    """On the scale of logits. The highest wins."""
     rule, edits = query.rule, query.edits
     if edits is not None:
         logits = logits.copy()
@@ -54,7 +62,7 @@ def _choose(logits: Floats, query: Query) -> int:
             np.nan_to_num(penalised - edits["cost"], nan=-np.inf, neginf=-np.inf), 3e38
         )
     if rule.temperature == 0 or logits.max() == -np.inf:
-        return int(logits.argmax())
+        return logits
 
     # Each filter is a floor under the scores, so tokens that tie with the last one kept are kept too.
     scores = (logits.astype(np.float64) - logits.max()) / rule.temperature
@@ -68,4 +76,4 @@ def _choose(logits: Floats, query: Query) -> int:
     if rule.min_p:
         floor = max(floor, np.log(rule.min_p))
     noise = gumbel(query.key, len(logits)) if query.noise is None else query.noise
-    return int(np.where(scores >= floor, scores + noise, -np.inf).argmax())
+    return np.where(scores >= floor, (scores + noise) * rule.temperature, -np.inf)

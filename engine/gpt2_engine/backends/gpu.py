@@ -54,7 +54,11 @@ def answer(launch: Launcher, chooser: Chooser, logits: Tensor, queries: Sequence
     columns = tokens, rank, logprobs, entropy, best.indices
     return [
         Answer(
-            token, int(place), values[0], spread, list(zip(ids[: query.logprobs], values[1:], strict=False))
+            token,
+            int(place),
+            values[0],
+            spread,
+            alternatives=list(zip(ids[: query.logprobs], values[1:], strict=False)),
         )
         if token >= 0 and query.logprobs >= 0
         else Answer(token)

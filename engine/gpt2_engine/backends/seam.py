@@ -1,5 +1,6 @@
 """All that the scheduler knows of a backend, and all that a backend knows of requests."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Answer(NamedTuple):
     rank: int = 0
     logprob: float = 0.0
     entropy: float = 0.0
+    lead: float = math.inf  # of a chosen token over the runner-up, in logits; the GPU does not report it
     alternatives: Sequence[tuple[int, float]] = ()  # (token, logprob) in any order
 
 

@@ -9,6 +9,8 @@ FIRST_CHANCES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)  # that the next token follows
 LEARNING_RATE = 0.12
 LEAST_CHANCE = 0.05  # that makes a guess worth listing
 
+Offer = tuple[list[int], list[float]]  # tokens, and for each the chance of being right so far
+
 
 class Lookup:
     """Searches the tokens as a string of one character each, and learns how far this sequence repeats."""
@@ -28,8 +30,8 @@ class Lookup:
             text += character
         self._text = text
 
-    def guess(self, ahead: Sequence[int], most: int) -> tuple[list[int], list[float]]:
-        """What would follow the sequence and `ahead`, and for each token the chance of being right so far."""
+    def guess(self, ahead: Sequence[int], most: int) -> Offer:
+        """What would follow the sequence and `ahead`."""
         text = self._text + _as_text(ahead)
         kind, after = _match(text)
         tokens: list[int] = []
