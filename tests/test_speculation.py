@@ -42,8 +42,8 @@ def test_acceptance_is_learnt():
     assert poor(1) < 0.9 and poor.mean < 0.7
 
 
-@pytest.mark.parametrize(("doubtful", "drafted"), [(5, 5), (12, 12), (None, speculation.LONGEST_DRAFT)])
-def test_a_draft_ends_at_a_doubtful_token(monkeypatch, tiny, doubtful, drafted):
+@pytest.mark.parametrize("doubtful", [1, 5, 12])
+def test_a_draft_ends_at_a_doubtful_token(monkeypatch, tiny, doubtful):
     def step(spans, draft):
         (span,) = spans
         return [Output([Answer(span.start + 1, lead=0 if span.start + 1 == doubtful else math.inf)])]
@@ -56,4 +56,4 @@ def test_a_draft_ends_at_a_doubtful_token(monkeypatch, tiny, doubtful, drafted):
     options = parse_options({"max_new_tokens": 90}, Vocabulary(tiny.config, None))
     request = Generation(0, [0], options, 96, None)
     speculator.guess([request])
-    assert request.guess == list(range(1, drafted + 1))
+    assert request.guess == list(range(1, doubtful + 1))

@@ -268,12 +268,14 @@ class Job:
         self.prompts, self.options, self._many = prompts, options, many
         self._window, self._tokenizer = engine.config.n_positions, engine.tokenizer
 
-    def requests(self, noise: Callable[[int], Callable[[int], Floats]] | None = None) -> Iterator[Generation]:
+    def requests(
+        self, noise: Callable[[int], Callable[[int], Floats]] | None = None, interval: float = 0.0
+    ) -> Iterator[Generation]:
         n = self.options.n
         for index in range(len(self.prompts) * n):
             prompt = self.prompts[index // n]
             yield Generation(
-                index, prompt, self.options, self._window, self._tokenizer, noise and noise(index)
+                index, prompt, self.options, self._window, self._tokenizer, noise and noise(index), interval
             )
 
     def arrange(self, chunks: Iterable[Chunk]) -> Any:

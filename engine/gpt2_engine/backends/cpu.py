@@ -92,7 +92,7 @@ class CpuBackend(Backend):
         yield from packed.fill(source, self._threads)
         if packed.format != Format.i8:
             return
-        depths = [layer.matrix.depth for layer in packed.layers()]
+        depths = [dense.matrix.depth for dense in (*source.body, source.head)]
         moments = [np.zeros((2, -(-depth // 64) * 64)) for depth in depths]
         rows = 0
         for count in self._sample(packed.model(), packed.model(moments=moments)):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpt2_engine.backends.folding import Calibration, Folding, mean_column
-from gpt2_engine.weights import Dense, Floats, Matrix, Weights
+from gpt2_engine.weights import Floats, Matrix, Weights
 from gpt2_kernels import _cpu
 from gpt2_kernels._cpu import Format
 from gpt2_kernels.machine import usable_memory
@@ -137,9 +137,6 @@ class Packed:
         """The model as it is packed here, as the source for a narrower copy."""
         *body, head = self._layers
         return Weights(self.config, _reader(self.embeddings, head.matrix), self._positions, body, head)
-
-    def layers(self) -> list[Dense]:
-        return self._layers
 
 
 def _reader(packed: _cpu.Matrix, like: Matrix) -> Matrix:

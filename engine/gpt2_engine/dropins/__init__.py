@@ -4,7 +4,7 @@ import sys
 from typing import Any, Unpack
 
 from gpt2_engine.engine import Settings
-from gpt2_engine.loading.tensors import CheckpointError
+from gpt2_engine.loading.parameters import refuse_adapter
 
 
 def accelerate(model: Any, **settings: Unpack[Settings]) -> Any:
@@ -26,10 +26,8 @@ def accelerate(model: Any, **settings: Unpack[Settings]) -> Any:
             raise ValueError("this model is accelerated already; give new settings with the original")
         return model
     if isinstance(model, torch.nn.Module):
-        if any("lora_" in name for name, _ in model.named_parameters()):
-            raise CheckpointError(
-                "the model has an unmerged LoRA adapter; merge it first: accelerate(model.merge_and_unload())"
-            )
+        for name, _ in model.named_parameters():
+            refuse_adapter(name, "the model")
         refuse_hooks(model)
         if is_reference(model):
             return accelerate_reference(model, settings)

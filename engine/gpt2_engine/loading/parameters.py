@@ -10,8 +10,13 @@ from gpt2_engine.weights import Config, Dense, Floats, Matrix, Weights
 
 WRAPPERS = re.compile(r"^((_orig_mod|module|transformer)\.)+")
 STALE_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
-ADAPTER_ADVICE = "merge it first: Engine.from_module(model.merge_and_unload())"
+ADAPTER_ADVICE = "merge it first: give model.merge_and_unload() to Engine.from_module or accelerate"
 BAND = 768  # rows of a stored (out, in) matrix read at once
+
+
+def refuse_adapter(tensor_name: str, origin: str) -> None:
+    if "lora_" in tensor_name:
+        raise CheckpointError(f"{origin} has an unmerged LoRA adapter ({tensor_name}); {ADAPTER_ADVICE}")
 
 
 class Parameters:
@@ -20,10 +25,7 @@ class Parameters:
         self._unused: dict[str, Stored] = {}
         for tensor in tensors:
             name = WRAPPERS.sub("", tensor.name)
-            if "lora_" in name:
-                raise CheckpointError(
-                    f"{origin} has an unmerged LoRA adapter ({tensor.name}); {ADAPTER_ADVICE}"
-                )
+            refuse_adapter(tensor.name, origin)
             if name in self._unused:
                 raise CheckpointError(f"{origin} holds {name} twice; save one model to a file")
             if not STALE_MASK.fullmatch(name):

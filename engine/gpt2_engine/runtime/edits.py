@@ -12,6 +12,10 @@ from gpt2_engine.backends.seam import EDIT
 from gpt2_engine.options import Options
 
 
+def _penalises(options: Options) -> bool:
+    return bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
+
+
 class Edits:
     """Follows one sequence, at a cost per token that does not grow with its length."""
 
@@ -19,9 +23,7 @@ class Edits:
         self._options = options
         self._history = list(prompt)
         self._prompt_length = len(prompt)
-        self._penalises = (
-            options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        )
+        self._penalises = _penalises(options)
         self._table = _Table()
         for token, bias in options.logit_bias.items():
             self._table.row(token)[1] = bias
@@ -34,11 +36,8 @@ class Edits:
 
     @staticmethod
     def needed(options: Options) -> bool:
-        o = options
-        penalises = o.repetition_penalty != 1 or o.presence_penalty or o.frequency_penalty
-        return bool(
-            penalises or o.logit_bias or o.no_repeat_ngram_size or (o.min_new_tokens and o.end_tokens)
-        )
+        bans = options.no_repeat_ngram_size or (options.min_new_tokens and options.end_tokens)
+        return bool(_penalises(options) or options.logit_bias or bans)
 
     def append(self, token: int) -> None:
         self._history.append(token)

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+import time
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -41,9 +42,11 @@ class Generation(Request):
         window: int,
         tokenizer: Tokenizer | None,
         noise: Callable[[int], Floats] | None = None,  # the caller's noise for the n-th new token
+        interval: float = 0.0,  # seconds between a stream's events, but for its first and last
     ) -> None:
         self.options = options
         self._index, self._window, self._noise = index, window, noise
+        self._interval, self._due = interval, 0.0
         context = self._fitted(prompt) if options.max_new_tokens else prompt[:-1]
         super().__init__(context, len(context) - bool(options.max_new_tokens))
         self._given: list[int] = []  # with prompt_logprobs, the token after each row of the prompt
@@ -121,7 +124,7 @@ class Generation(Request):
             self.lookup = Lookup()
 
     def event(self) -> Chunk | None:
-        if not self.done and not (self.call.streaming and self._answers):
+        if not self.done and not (self.call.streaming and self._answers and self._tick()):
             return None
         self._decode(last=self.done)
         answers, prompt_answers, text = self._answers, self._prompt_answers, self._text
@@ -134,6 +137,14 @@ class Generation(Request):
             None if self.options.logprobs is None else list(map(_logprobs, answers)),
             None if prompt_answers is None else list(map(_logprobs, prompt_answers)),
         )
+
+    def _tick(self) -> bool:
+        """Whether an event is due. All streams share the ticks, so one wake-up of a server serves a batch."""
+        now = time.monotonic()
+        due = now >= self._due
+        if due and self._interval:
+            self._due = now - now % self._interval + self._interval
+        return due
 
     def _append(self, answer: Answer) -> None:
         self._given = []

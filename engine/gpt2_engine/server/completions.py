@@ -5,14 +5,13 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from pydantic_core import to_json
 
 from gpt2_engine.engine import Engine
 from gpt2_engine.results import Chunk
-from gpt2_engine.runtime.generation import Generation
 from gpt2_engine.server.choices import Choice
 from gpt2_engine.server.errors import ApiError
 from gpt2_engine.server.metrics import Metrics
@@ -22,26 +21,6 @@ from gpt2_engine.server.spelling import Spelling
 logger = logging.getLogger("gpt2_engine.server")
 
 MOST_INLINE_LOGPROBS = 1000  # more take milliseconds to write, so a thread does it while streams go on
-
-
-class Paced(Generation):
-    """Reports its first and last tokens at once, and the others once per `interval`.
-
-    Holding them on the engine's thread spares the event loop a wake-up for each. All streams share the
-    clock's ticks, so one wake-up serves a whole batch.
-    """
-
-    interval = 0.0
-    _due = 0.0
-
-    def event(self) -> Chunk | None:
-        now = time.monotonic()
-        if now < self._due and not self.done:
-            return None
-        chunk = super().event()
-        if chunk and self.interval:
-            self._due = now - now % self.interval + self.interval
-        return chunk
 
 
 class Completer:
@@ -96,8 +75,9 @@ class Completer:
         metrics, stream = self._metrics, order.body.stream
         metrics.prompt_tokens.inc(sum(map(len, order.job.prompts)))
         began, first = time.perf_counter(), stream
+        requests = order.job.requests(interval=self._interval)
         try:
-            async with aclosing(self._engine.client.arun(self._requests(order), stream)) as chunks:
+            async with aclosing(self._engine.client.arun(requests, stream)) as chunks:
                 async for chunk in chunks:
                     if first:
                         metrics.first_token_seconds.observe(time.perf_counter() - began)
@@ -109,14 +89,6 @@ class Completer:
             metrics.failures.inc()
             raise ApiError(f"the engine failed: {error}", status=500) from error
         metrics.completion_seconds.observe(time.perf_counter() - began)
-
-    def _requests(self, order: Order) -> Iterator[Generation]:
-        prompts, options = order.job.prompts, order.job.options
-        window, tokenizer = self._engine.config.n_positions, self._spelling.tokenizer
-        for index in range(len(prompts) * options.n):
-            request = Paced(index, prompts[index // options.n], options, window, tokenizer)
-            request.interval = self._interval
-            yield request
 
     def _opening(self) -> bytes:
         """A reply, up to its first choice."""
