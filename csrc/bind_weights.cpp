@@ -4,6 +4,10 @@
 #include "bindings.h"
 #include "dispatch.h"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace gpt2 {
 namespace {
 
@@ -16,6 +20,13 @@ Array<uint8_t> allocate(size_t bytes) {
   auto* memory = new Memory(bytes);
   py::capsule owner(memory, [](void* p) { delete static_cast<Memory*>(p); });
   return Array<uint8_t>(bytes, memory->as<uint8_t>(), owner);
+}
+
+// glibc would keep the temporaries of packing, some 25 MB, in the arenas of threads that have ended.
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 size_t matrix_bytes(const std::string& isa, Format format, int depth, int columns) {
@@ -137,6 +148,7 @@ void bind_weights(py::module_& module) {
       .value("relu", Finish::relu);
 
   module.def("allocate", allocate, "size"_a);
+  module.def("trim_heap", trim_heap);
   module.def("matrix_bytes", matrix_bytes, "isa"_a, "format"_a, "depth"_a, "columns"_a);
   py::class_<OwnedMatrix>(module, "Matrix")
       .def(py::init(&make_matrix), "isa"_a, "format"_a, "depth"_a, "columns"_a, "memory"_a.noconvert())

@@ -36,6 +36,7 @@ def instruction_sets() -> list[str]:
 def allocate(size: int) -> _Bytes:
     """Zeroed memory on huge pages, committed as it is touched."""
 
+def trim_heap() -> None: ...
 def matrix_bytes(isa: str, format: Format, depth: int, columns: int) -> int: ...
 
 class Matrix:

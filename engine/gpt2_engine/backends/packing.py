@@ -88,6 +88,7 @@ class Packed:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(lambda job: job(), jobs[first : first + threads * JOBS_PER_TURN]))
             yield
+        _cpu.trim_heap()
         self.weight_norms = [
             np.sqrt(np.sum([parts[at] for at in sorted(parts)], axis=0)) for parts in squares
         ]
