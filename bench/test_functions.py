@@ -15,7 +15,7 @@ def test_causal_attention(benchmark, function, batch, time):
 
 
 @pytest.mark.parametrize("function", [gelu_mlp, plain_mlp], ids=["ours", "torch"])
-@pytest.mark.parametrize("rows", [1, 64, 1024])
+@pytest.mark.parametrize("rows", [1, 48, 1024])
 def test_gelu_mlp(benchmark, function, rows):
     benchmark.group = f"gelu_mlp {rows} rows"
     torch.manual_seed(0)

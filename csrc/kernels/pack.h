@@ -6,6 +6,19 @@
 namespace gpt2 {
 namespace {
 
+// Of kLanes vectors: swaps the off-diagonal corners of ever larger squares.
+template <int Distance = 1>
+INLINED void transpose(Floats* v) {
+  const Ints right = (lane_numbers() & Distance) != 0;
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    if (i & Distance) continue;
+    const Floats upper = v[i], lower = v[i + Distance];
+    v[i] = right ? exchange<Distance>(lower, Lanes{}) : upper;
+    v[i + Distance] = right ? lower : exchange<Distance>(upper, Lanes{});
+  }
+  if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(v);
+}
+
 // Writes the scales of kLanes columns to vector `vector` of a block, and returns their inverses.
 template <class T>
 Floats write_scales(const Floats* w, int depth, char* block, int vector) {
@@ -69,6 +82,14 @@ void pack(const Matrix& matrix, int panel, const char* source, ptrdiff_t k_strid
         if (lanes < kLanes || real < depth) __builtin_memset(w, 0, sizeof w);
         if (lanes == kLanes && column_stride == sizeof(float)) {
           for (int k = 0; k < real; ++k) w[k] = load_as<Floats>(source + at + k * k_stride);
+        } else if (lanes == kLanes && k_stride == sizeof(float) && real % kLanes == 0) {
+          for (int k = 0; k < real; k += kLanes) {
+            Floats square[kLanes];
+            UNROLLED for (int lane = 0; lane < kLanes; ++lane) square[lane] =
+                load_as<Floats>(source + at + lane * column_stride + k * k_stride);
+            transpose(square);
+            UNROLLED for (int i = 0; i < kLanes; ++i) w[k + i] = square[i];
+          }
         } else {
           for (int lane = 0; lane < lanes; ++lane, at += column_stride)
             for (int k = 0; k < real; ++k)

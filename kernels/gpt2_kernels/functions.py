@@ -43,6 +43,8 @@ def gelu_mlp(x: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tenso
             f"x, w1, b1, w2 and b2 are {_shapes(x, w1, b1, w2, b2)}; give [..., width], [inner, width], "
             "[inner], [width, inner] and [width] (transpose the weights of a transformers Conv1D)"
         )
+    if kernels is on_cpu and x.numel() < on_cpu.ROWS_TO_REPAY_PACKING * width:
+        return plain_mlp(x, w1, b1, w2, b2)
     return _apply(kernels.gelu_mlp, plain_mlp, x, w1, b1, w2, b2)
 
 

@@ -13,6 +13,7 @@ from gpt2_kernels import _cpu
 from gpt2_kernels.machine import instruction_set, usable_cores
 
 MAX_HEAD_SIZE = _cpu.MAX_HEAD_SIZE
+ROWS_TO_REPAY_PACKING = 48  # for fewer, torch's products are done before the weights would be packed
 
 
 class _Workshop:

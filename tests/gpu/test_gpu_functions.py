@@ -49,7 +49,15 @@ def test_attention_on_the_cpu(shape, dtype):
 
 @every_type
 @pytest.mark.parametrize(
-    "shape", [((), 1, 1), ((2, 5), 70, 100), ((_cpu.MAX_ROWS + 3,), 521, 9), ((0,), 4, 8)]
+    "shape",
+    [
+        ((), 1, 1),
+        ((50,), 1, 1),
+        ((2, 25), 70, 100),
+        ((60,), 144, 48),
+        ((_cpu.MAX_ROWS + 3,), 521, 9),
+        ((0,), 4, 8),
+    ],
 )
 def test_mlp_on_the_cpu(shape, dtype):
     check(gelu_mlp, plain_mlp, mlp_inputs(*shape), dtype)
@@ -58,7 +66,7 @@ def test_mlp_on_the_cpu(shape, dtype):
 def test_a_call_leaves_nothing_to_the_next():
     causal_attention(*[torch.full((2, 2, 50, 8), torch.nan)] * 3)
     check(causal_attention, plain_attention, attention_inputs(3, 2, 5, 8))
-    inputs = mlp_inputs((3,), 8, 20)
+    inputs = mlp_inputs((50,), 8, 20)
     gelu_mlp(*inputs)
     inputs[1].data.mul_(2)
     check(gelu_mlp, plain_mlp, inputs)
@@ -76,7 +84,7 @@ def test_threads_may_call_at_once():
     "fused, plain, inputs",
     [
         (causal_attention, plain_attention, attention_inputs(2, 2, 9, 8)),
-        (gelu_mlp, plain_mlp, mlp_inputs((5,), 8, 20)),
+        (gelu_mlp, plain_mlp, mlp_inputs((50,), 8, 20)),
     ],
 )
 def test_gradients_are_torchs(fused, plain, inputs):
