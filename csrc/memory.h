@@ -8,7 +8,8 @@
 
 namespace gpt2 {
 
-constexpr int padded(int n, int multiple) { return (n + multiple - 1) / multiple * multiple; }
+constexpr int pieces(int whole, int piece) { return (whole + piece - 1) / piece; }
+constexpr int padded(int n, int multiple) { return pieces(n, multiple) * multiple; }
 
 // Zeroed private memory, committed as it is touched. A large area asks for huge pages, which spare a
 // decoding step some 100,000 page-table walks.

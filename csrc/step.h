@@ -90,6 +90,9 @@ class Runner {
   const Buffer residual, qkv, attended, expanded;
 
  private:
+  static constexpr int kHeadRows = 96;   // more read the head less often; their logits should stay in cache
+  static constexpr int kBandRows = 256;  // in a task: more read the weights less often, fewer stay in cache
+
   // Queries of one span that one task serves.
   struct QueryRun {
     const Span* span;
@@ -102,6 +105,20 @@ class Runner {
     Memory memory;
     uint64_t product_number = 0;  // of the product whose input it holds
   };
+
+  static Rows offset(Rows rows, size_t row, int column = 0) {
+    return {rows.data + row * rows.stride + column, rows.stride};
+  }
+
+  // Runs body(first row, rows, part, thread) for each band of the rows and each part of the columns.
+  template <class Body>
+  void in_bands(int rows, int parts, const Body& body) {
+    const int bands = pieces(rows, kBandRows);
+    pool.run(bands * parts, [&](int task, int thread) {
+      const int band = task / parts, first = band * rows / bands;
+      body(first, (band + 1) * rows / bands - first, task % parts, thread);
+    });
+  }
 
   void begin_product(const Dense&, Rows in, int rows);
   // The prepared input of the latest product.

@@ -206,5 +206,7 @@ def test_overflowing_activations_fail_their_own_call_only(precision):
     engine = Engine.from_module(model, device="cpu", precision=precision)
     before = engine.generate([1, 2], max_new_tokens=40)
     with pytest.raises(FloatingPointError, match="not finite"):
+        engine.score([1] * 60)
+    with pytest.raises(FloatingPointError, match="not finite"):
         engine.generate(random_ids(60))
     assert engine.generate([1, 2], max_new_tokens=40) == before

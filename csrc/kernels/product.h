@@ -18,11 +18,12 @@ struct Prefetcher {
   const char* next;
   int pace;  // bytes per step
 
-  // Many tiles need a line or two each, and pairing leaves no slot free for a needless prefetch.
+  // Pairing leaves no slot free for a needless prefetch, and where many tiles share a block each needs only
+  // a line or two. Past four lines, a test would cost as much as it saves.
   template <int Steps>
   void advance() {
     UNROLLED for (int line = 0; line < Steps * kStepBytes; line += 64) {
-      if (Steps > 1 && line && line < 256 && line >= Steps * pace) break;
+      if (Steps > 1 && line && line < 4 * 64 && line >= Steps * pace) break;
       __builtin_prefetch(next + line);
     }
     next += Steps * pace;

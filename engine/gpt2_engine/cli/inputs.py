@@ -84,9 +84,8 @@ def _rows(path: Path, file: TextIO) -> Iterator[Entry]:
         raise ValueError(f"{path}, line {skipped + 1}: {SAVE_AS_UTF8}")
     csv.field_size_limit(2**31 - 1)
     for delimiter in ",;\t":
-        if {cell.strip().lower() for cell in next(csv.reader([first], delimiter=delimiter), [])} & {
-            *TEXT_FIELDS
-        }:
+        names = {cell.strip().lower() for cell in next(csv.reader([first], delimiter=delimiter), [])}
+        if names.intersection(TEXT_FIELDS):
             break
     else:
         raise ValueError(f"{path} needs a first row that names a column text or prompt")

@@ -24,12 +24,7 @@ UNSERVED = {
     "encoder_attention_mask": "the engine has no cross-attention; use transformers' own model",
 }
 LOSS_KEYWORDS = ("num_items_in_batch", "shift_labels", "ignore_index")
-IDLE_KEYWORDS = {
-    "tokenizer",
-    "return_dict",
-    "cache_position",
-    *LOSS_KEYWORDS,
-}  # they do not reach GPT-2's blocks
+IDLE_KEYWORDS = {"tokenizer", "return_dict", "cache_position", *LOSS_KEYWORDS}  # no block of GPT-2 sees them
 
 
 def body_source(model: Any) -> Module:

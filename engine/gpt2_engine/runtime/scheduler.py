@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from gpt2_engine.runtime.blocks import Blocks
 from gpt2_engine.runtime.requests import Call, Request
 
-ROWS_BESIDE_STREAMS = (
-    96  # of prefill in a step while a stream waits for it: more is faster, fewer is smoother
-)
+ROWS_BESIDE_STREAMS = 96  # of prefill in a step that a stream waits for: more is faster, fewer is smoother
 LEAST_SHARED = 8  # tokens that make it worth waiting a step for another request to compute them
 
 

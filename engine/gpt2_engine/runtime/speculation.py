@@ -34,9 +34,7 @@ class Draft:
     most: int  # tokens
     leads: list[float] = field(default_factory=list)
     chance: float = 1.0  # that it is right so far
-    echo: int = (
-        0  # the next token as it was chosen after a wrong hint, with the noise that it will have again
-    )
+    echo: int = 0  # the next token as chosen after a wrong hint; the same noise may choose it again
 
     @property
     def room(self) -> int:
@@ -59,9 +57,7 @@ class Speculator:
         self._has_draft = False
         self._steps = 0
         self._acceptance = Acceptance()
-        self._leads: list[
-            list[float]
-        ] = []  # of each request's pending guesses, if they are the draft model's
+        self._leads: list[list[float]] = []  # of each request's pending guesses, if they were drafted
 
     def guess(self, batch: Sequence[Generation]) -> None:
         """Sets `guess` in requests that are all decoding."""

@@ -56,9 +56,7 @@ def make_order(body: CompletionBody, engine: Engine, spelling: Spelling, limits:
         "n": samples,
         "stop": _stop(body.stop, limits),
         "logit_bias": _logit_bias(body.logit_bias, limits),
-        "logprobs": 0
-        if body.logprobs is None and samples > body.n
-        else body.logprobs,  # best_of ranks by them
+        "logprobs": (body.logprobs or 0) if samples > body.n else body.logprobs,  # best_of ranks by them
         "prompt_logprobs": body.logprobs if body.echo else None,
         "overflow": "error",
     }

@@ -103,11 +103,7 @@ def attend(
         SIZE=size,
         PADDED=max(power_of_two(size), 16),
         QUERIES=QUERY_TILE,
-        KEYS=16
-        if wide
-        else 64
-        if size <= 64
-        else 32,  # as registers allow: tf32x3 splits each operand in two
+        KEYS=16 if wide else 64 if size <= 64 else 32,  # as registers allow: tf32x3 splits each operand
         num_warps=4,
         num_stages=2 if wide else 3,
     )

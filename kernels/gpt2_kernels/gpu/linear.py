@@ -17,9 +17,7 @@ HELD_WEIGHTS = 8192  # that a program for few rows keeps in registers
 class Layer(NamedTuple):
     weight: Tensor  # [columns, depth], contiguous
     bias: Tensor
-    eps: float | None = (
-        None  # if given, inputs are standardised; the LayerNorm's gain and shift are folded in
-    )
+    eps: float | None = None  # if given, inputs are standardised; LayerNorm's gain and shift are folded in
 
 
 class Tiling(NamedTuple):
