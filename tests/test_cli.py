@@ -100,6 +100,7 @@ def test_files_as_people_save_them(run, tmp_path, name, content):
         ("a.txt", "Hi\nCafé\n".encode("cp1252"), "line 2: not UTF-8"),
         ("a.txt", "Hi\n".encode("utf-16"), "line 1: not UTF-8"),
         ("a.jsonl", b'"Hi"\n{"text": 5}\n', "line 2: needs a string"),
+        ("a.json", b'\n[\n"Hi"\n"there"]', "line 4: not a JSON array"),
         ("a.csv", b"Hi\n", "names a column"),
         ("a.csv", b"text\nHello, you\n", "line 2: more cells"),
         ("a.csv", b'text\n"Hi\nthere\n', "line 2: unexpected end"),
@@ -125,6 +126,12 @@ def test_errors_are_one_line(run, arguments, message):
     code, out, err = run(*arguments)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
+
+
+def test_a_json_array(run, tmp_path):
+    (tmp_path / "a.JSON").write_text(json.dumps(["Hi there", {"Prompt": "Café"}], indent=2), "utf-8-sig")
+    code, out, _ = run("score", "--file", tmp_path / "a.JSON", "--json")
+    assert (code, [(row["line"], row["text"]) for row in records(out)]) == (0, [(1, "Hi there"), (2, "Café")])
 
 
 def test_one_result_to_a_line(run):

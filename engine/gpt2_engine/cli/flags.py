@@ -21,7 +21,7 @@ Speculate = Annotated[bool, Option(help="Changes speed only.", rich_help_panel=P
 PrefixCache = Annotated[bool, Option(help="Changes speed only.", rich_help_panel=PANEL)]
 CacheMemory = Annotated[int | None, Option(help="Bytes for the KV cache.", rich_help_panel=PANEL)]
 File = Annotated[
-    Path | None, Option("--file", "-f", help="One text to a line, or .jsonl or .csv; - is stdin.")
+    Path | None, Option("--file", "-f", help="One text to a line, or .jsonl, .json or .csv; - is stdin.")
 ]
 Jsonl = Annotated[bool, Option("--jsonl", help="Read --file as JSON Lines, whatever its name.")]
 Json = Annotated[bool, Option("--json", help="Write JSON, one object to a line.")]

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -37,19 +37,23 @@ def read_whole(path: Path) -> str:
     if str(path) == "-" and sys.stdin.isatty():
         raise ValueError("there is no text; give it as an argument, on stdin or with --file")
     with open_text(path) as file:
-        text = file.read()
+        return _decoded(file.read(), "stdin" if str(path) == "-" else str(path)).removesuffix("\n")
+
+
+def _decoded(text: str, origin: str) -> str:
     if bad := UNDECODED.search(text):
         line = text.count("\n", 0, bad.start()) + 1
-        raise ValueError(f"{'stdin' if str(path) == '-' else path}, line {line}: {SAVE_AS_UTF8}")
-    return text.removesuffix("\n")
+        raise ValueError(f"{origin}, line {line}: {SAVE_AS_UTF8}")
+    return text
 
 
 def read_entries(path: Path, file: TextIO, jsonl: bool) -> Iterator[Entry]:
-    """JSON Lines, a table or plain lines, as the file's name says. Blank lines are passed over."""
+    """JSON, a table or plain lines, as the file's name says. Blank lines are passed over."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         yield from _rows(path, file)
         return
+    started = False
     for number, line in enumerate(file, 1):
         if UNDECODED.search(line):
             if "\x00" in line:  # then no other line can be trusted either
@@ -57,6 +61,8 @@ def read_entries(path: Path, file: TextIO, jsonl: bool) -> Iterator[Entry]:
             yield Entry(number, problem=SAVE_AS_UTF8)
         elif not line.strip():
             continue
+        elif suffix == ".json" and line.lstrip().startswith("[") and not started:
+            yield from _items(path, "\n" * (number - 1) + line + file.read())
         elif jsonl or suffix in (".jsonl", ".ndjson", ".json"):
             try:
                 yield _entry(number, json.loads(line))
@@ -64,6 +70,18 @@ def read_entries(path: Path, file: TextIO, jsonl: bool) -> Iterator[Entry]:
                 yield Entry(number, problem=f"not one JSON value ({getattr(error, 'msg', 'too large')})")
         else:
             yield Entry(number, line.removesuffix("\n"))
+        started = True
+
+
+def _items(path: Path, text: str) -> Iterator[Entry]:
+    """Of a JSON array. Each one's place in it stands for its line."""
+    try:
+        items = json.loads(_decoded(text, str(path)))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not a JSON array ({error.msg})") from None
+    except RecursionError:
+        raise ValueError(f"{path} nests too deeply for a list of texts") from None
+    return map(_entry, count(1), items)
 
 
 def _entry(number: int, record: Any) -> Entry:
