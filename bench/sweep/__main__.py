@@ -72,8 +72,9 @@ def option_costs() -> None:
             load = workloads(engine.vocabulary.ids(TEXT), engine.config.n_positions)[name]
             make = partial(generator, engine, load.prompts, load.new_tokens)
             make(TOP_K)()
-            plain, *others = alternate([make(options) for options in (TOP_K, *OPTIONS.values())], 5)
-        columns[f"{name}, {precision}"] = [f"{ratio(seconds, plain) - 1:+.0%}" for seconds in others]
+            # In pairs of their own, since the machine's speed can change within one round of all options.
+            pairs = [alternate([make(options), make(TOP_K)], 7) for options in OPTIONS.values()]
+        columns[f"{name}, {precision}"] = [f"{ratio(*pair) - 1:+.0%}" for pair in pairs]
     rows = [list(row) for row in zip(OPTIONS, *columns.values(), strict=True)]
     print(table(["time added to top-k 40", *columns], rows, text_columns=1))
 
