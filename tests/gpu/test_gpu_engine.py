@@ -126,7 +126,8 @@ def test_one_step_serves_every_kind_of_span(model, device):
         with Engine.from_module(model, **settings) as engine:
             results.append(engine.client.backend.step(spans))
     for actual, expected in zip(*results, strict=True):
-        assert [answer[:4] for answer in actual.answers] == [answer[:4] for answer in expected.answers]
+        # The GPU reports no lead.
+        assert list(actual.answers) == [answer._replace(lead=np.inf) for answer in expected.answers]
         if expected.rows is not None:
             np.testing.assert_allclose(actual.rows, expected.rows, rtol=0, atol=1e-4)
 
